@@ -2,7 +2,7 @@ PYTHON ?= python3
 # Two ranks need two GPUs. With fewer, the demo runs on the CPU.
 DEVICE ?= $(shell $(BIN)/python -c "import torch; print('cuda' if torch.cuda.device_count() > 1 else 'cpu')")
 BIN := .venv/bin
-SOURCES := pyproject.toml setup.py constraints.txt $(wildcard stages/native/*.h stages/native/*.cpp)
+SOURCES := pyproject.toml setup.py constraints.txt $(wildcard stages/backends/native/*.h stages/backends/native/*.cpp)
 
 .PHONY: demo test lint gpu-check
 
@@ -16,7 +16,7 @@ test: .venv/installed-test
 # A GPU machine often has PyTorch already, and no network.
 gpu-check:
 	test -x $(BIN)/python || $(PYTHON) -c 'import torch, transformers, psutil' || $(MAKE) .venv/installed
-	$$(test -x $(BIN)/python && echo $(BIN)/python || echo $(PYTHON)) -m spd.engine.bench.gpu_check
+	$$(test -x $(BIN)/python && echo $(BIN)/python || echo $(PYTHON)) -m spd.engine.bench.gpu_check $(ARGS)
 
 # mypy checks a built copy, because only there do the folders lie under `spd`.
 lint: .venv/installed-test

@@ -37,9 +37,9 @@ setup(
     include_package_data=False,
     ext_modules=[
         Extension(
-            "spd.stages.native._kernels",
-            sources=sorted(glob("stages/native/*.cpp")),
-            depends=sorted(glob("stages/native/*.h")),
+            "spd.stages.backends.native._kernels",
+            sources=sorted(glob("stages/backends/native/*.cpp")),
+            depends=sorted(glob("stages/backends/native/*.h")),
             py_limited_api=True,
             optional=True,
         )

@@ -7,6 +7,7 @@ import torch
 from spd.comm.board import Place
 from spd.comm.transport import Transport
 from spd.comm.watch import Step
+from spd.engine import rehearsal
 from spd.engine.driver import Driver
 from spd.engine.memory import Room, free_memory, usable_cores
 from spd.engine.method import Method, Seat
@@ -14,10 +15,11 @@ from spd.engine.plan import Plan
 from spd.engine.scheduler import Scheduler, row_numbers
 from spd.engine.wiring import Wiring
 from spd.engine.worker import Worker
+from spd.stages.backends.choice import make_backend
 from spd.stages.errors import InputError
-from spd.stages.kernels import make_backend
 from spd.stages.loader import Target
 from spd.stages.packet import CacheSize
+from spd.stages.random_weights import RandomWeights
 from spd.stages.stage import Stage
 from spd.stages.weights import Checkpoint
 
@@ -27,6 +29,7 @@ class Rank:
         self.plan, self.place = plan, place
         self.wiring = Wiring(plan.split, plan.dedicated_head, plan.taps)
         self.threads = plan.threads or max(1, usable_cores() // (1 if as_thread else place.local_size))
+        self.measures = plan.device in rehearsal.MEASURED_DEVICES  # its memory, before its caches get their size
         self.device = torch.device("cpu")
         if plan.device == "cuda":
             gpus = torch.cuda.device_count()
@@ -43,13 +46,30 @@ class Rank:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
 
-    def room(self) -> Room:
-        return Room(f"{self.device} on {socket.gethostname()}", free_memory(self.device))
+    def room(self, peak: int | None = None) -> Room:
+        """Before loading, or with the result of `peak`, once every rank on the device has loaded and rehearsed."""
+        free = free_memory(self.device) if peak is None else rehearsal.unreserved_memory(self.device)
+        return Room(f"{self.device} on {socket.gethostname()}", free, peak or 0)
+
+    def peak(self, loop: Worker | Driver, size: CacheSize, method: Method | None) -> int:
+        self.enter()
+        return rehearsal.peak_memory(self.device, lambda: rehearsal.rehearse(loop, size, method))
+
+    @torch.inference_mode()
+    def resize(self, loop: Worker | Driver, size: CacheSize) -> None:
+        self.enter()
+        backend = loop.target.backend
+        backend.resize(size.blocks)
+        if isinstance(loop, Driver):
+            loop.scheduler = Scheduler(size, backend.block_size, loop.policy)
 
     def _target(self) -> Target:
         plan = self.plan
         backend = make_backend(plan.kernels, self.device, getattr(torch, plan.dtype), plan.graphs)
-        return Target(backend, plan.spec, Checkpoint(plan.source))
+        if self.measures:
+            backend.block_limit = 1  # until `resize`
+        weights = RandomWeights(self.device) if plan.random_weights else Checkpoint(plan.source)
+        return Target(backend, plan.spec, weights)
 
     @torch.inference_mode()
     def worker(self, size: CacheSize, transport: Transport, step: Step) -> Worker:

@@ -208,7 +208,7 @@ def transport_kind(device: str, wanted: str, place: Place) -> type[GlooTransport
 
 def describe_error(rank: int, error: BaseException) -> str:
     out_of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)
-    advice = ". Lower cache.memory_fraction, max_batch or max_rows, or use more stages" * out_of_memory
+    advice = ". Lower cache.memory_fraction, max_batch, max_rows or max_context, or use more stages" * out_of_memory
     return f"rank {rank} {'ran out of memory' if out_of_memory else 'failed'}: {type(error).__name__}: {error}{advice}"
 
 

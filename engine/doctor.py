@@ -8,11 +8,11 @@ from spd.comm.board import Place, torchrun_place
 from spd.configs.schema import Config, SpeculationConfig
 from spd.engine.assembly import Rank
 from spd.engine.crew import transport_kind
-from spd.engine.memory import rank_needs, size_cache
+from spd.engine.memory import rank_needs, size_cache, warn_of_short_context
 from spd.engine.plan import make_plan
 from spd.speculation.stored import needs_download
+from spd.stages.backends.choice import make_backend
 from spd.stages.errors import InputError
-from spd.stages.kernels import make_backend
 
 DOES_NOT_FIT = 1
 
@@ -58,6 +58,9 @@ def doctor(config: Config) -> int:
     except InputError as error:
         print(f"\n{error}")
         return DOES_NOT_FIT
-    tokens = (size.blocks - 1) * backend.block_size
+    warn_of_short_context(plan, size)
+    tokens = size.tokens(backend.block_size)
     print(f"\nIt fits, with a cache of {tokens:,} tokens for up to {size.states - 1} requests at once.")
+    if ranks[-1].measures:
+        print("That size is an estimate. A run measures its largest packet, and gives the cache all that is left.")
     return 0

@@ -38,6 +38,7 @@ class Driver:
         # A CPU has the verdict without a sync, and so can spare itself a draft that would be dropped.
         self.verdict_first = self.target.backend.device.type == "cpu" and self.policy.wants_verdicts
         self.drafter = self.policy.drafter  # the policy may put a blank one in its place for a while
+        self._sampler = self.target.backend.sampler
         self._ticks = 0
         self._flights: deque[Flight | None] = deque([None] * (self.wiring.stages - 1))  # by stage
 
@@ -133,7 +134,7 @@ class Driver:
                 assert hidden is not None
                 if indices != list(range(flight.packet.size)):
                     hidden = hidden[self.target.backend.upload(indices)]
-                judgement.queue(self.target.lm_head(hidden), readback)
+                judgement.queue(self.target.lm_head(hidden), self._sampler, readback)
         return levels
 
     def _retire(self, gained: list[Sample]) -> list[Request]:

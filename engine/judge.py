@@ -13,8 +13,9 @@ from spd.engine.scheduler import Flight, Part
 from spd.speculation.acceptance import next_tokens
 from spd.speculation.drafter import Drafter, Round
 from spd.speculation.readback import Readback
-from spd.speculation.sampling import likeliest, to_device
+from spd.speculation.sampling import to_device
 from spd.speculation.tree import Guess, Node, Tree
+from spd.stages.backends.sampler import SamplerKernels
 
 
 @dataclass
@@ -54,14 +55,14 @@ class Judgement:
     def nodes(self) -> list[tuple[Tree, Node]]:
         return [(tree, node) for _, tree, node in self._rows]
 
-    def queue(self, logits: Tensor, readback: Readback) -> None:
+    def queue(self, logits: Tensor, kernels: SamplerKernels, readback: Readback) -> None:
         nodes = [node for _, _, node in self._rows]
         proposals = {row: node.proposal for row, node in enumerate(nodes) if node.proposal and node.children}
-        tokens = next_tokens(logits, [tree.draw_after(node) for _, tree, node in self._rows], proposals)
+        tokens = next_tokens(logits, [tree.draw_after(node) for _, tree, node in self._rows], proposals, kernels)
         readback.later(tokens, self._receive_tokens)
         asked = [sample.request.settings["logprobs"] for sample, _, _ in self._rows if sample.logprobs is not None]
         if asked or self._drafter.ranked or self._drafter.arbitrates:
-            best, total = likeliest(logits, min(max([self._drafter.ranked, *asked]), logits.shape[1]))
+            best, total = kernels.likeliest(logits, min(max([self._drafter.ranked, *asked]), logits.shape[1]))
             logprobs = logits.gather(1, torch.cat([tokens[:, None], best], 1)).double() - total
             readback.later(torch.cat([logprobs, best.double()], 1), self._receive_logprobs)
         if self._drafter.arbitrates:

@@ -1,9 +1,10 @@
 """What each rank's weights will take, and how much cache fits beside them."""
 
+import gc
 import logging
 import os
 from contextlib import suppress
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from math import ceil
 from pathlib import Path
 
@@ -13,18 +14,18 @@ import torch
 from spd.configs.schema import Config
 from spd.engine.method import Method
 from spd.engine.plan import Plan
-from spd.stages.delta import ring_size
+from spd.stages.backends.choice import block_size
+from spd.stages.backends.progress import ring_size
 from spd.stages.errors import InputError
-from spd.stages.kernels import block_size
 from spd.stages.packet import CacheSize
 from spd.stages.partition import layer_ranges
 from spd.stages.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 
-MEMORY_FRACTION = {"cpu": 0.5, "cuda": 0.85}  # of what the weights leave; the rest is for activations and graphs
+MEMORY_FRACTION = {"cpu": 0.5, "cuda": 0.85}  # of what the weights leave, where nothing is measured
+MARGIN = 512 << 20  # bytes beyond a measured peak: for packets in transit, and for fragmentation
 MAX_BATCH = {"cpu": 64, "cuda": 256}
-GRAPH_ROWS = 128
 
 
 @dataclass
@@ -33,10 +34,12 @@ class Room:
 
     device: str  # the same for ranks that share it
     free: int
+    peak: int = 0  # what the rank's largest packet takes of that, if it has been measured
 
 
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
+        gc.collect()  # a closed engine's stages and graphs refer to each other
         return (
             torch.cuda.mem_get_info(device)[0]
             + torch.cuda.memory_reserved(device)
@@ -96,13 +99,21 @@ def lookahead(plan: Plan, method: Method) -> int:
     return 1 if method.name == "none" else (len(plan.split) + 1) * method.widest
 
 
-def size_cache(config: Config, plan: Plan, method: Method, rooms: list[Room]) -> CacheSize:
-    """The tightest device decides for all. A cache that cannot hold one whole context shortens the context."""
+def _by_device(rooms: list[Room]) -> dict[str, list[int]]:
+    """The ranks on each device."""
+    return {room.device: [rank for rank, other in enumerate(rooms) if other.device == room.device] for room in rooms}
+
+
+def size_cache(config: Config, plan: Plan, method: Method, rooms: list[Room], ceiling: bool = False) -> CacheSize:
+    """An estimate, from the free memory before loading. The tightest device decides for all.
+
+    A `ceiling` keeps nothing back for activations, because `fit_cache` will lower it.
+    """
     needs, block = rank_needs(plan, method), block_size(plan.kernels)
-    fraction = config.cache.memory_fraction or MEMORY_FRACTION[plan.device]
+    keeps_share = not ceiling or config.task == "train"  # training needs memory that no packet shows
+    fraction = config.cache.memory_fraction or (MEMORY_FRACTION[plan.device] if keeps_share else 1.0)
     devices = []  # bytes for the cache, per token and per request
-    for name in dict.fromkeys(room.device for room in rooms):
-        ranks = [rank for rank, room in enumerate(rooms) if room.device == name]
+    for name, ranks in _by_device(rooms).items():
         free, weights = min(rooms[rank].free for rank in ranks), sum(needs[rank].weights for rank in ranks)
         if weights >= free:
             raise InputError(
@@ -116,22 +127,50 @@ def size_cache(config: Config, plan: Plan, method: Method, rooms: list[Room]) ->
     fitting = [room // 2 // per_request for room, _, per_request in devices if per_request]
     max_batch = config.max_batch or max(1, min([MAX_BATCH[plan.device], *fitting]))
     spare_blocks = ceil(method.spare_slots(len(plan.split), plan.max_rows) / block)
-    reserved = 1 + spare_blocks
     wanted = ceil(config.cache.tokens / block) if config.cache.tokens else max_batch * ceil(plan.spec.context / block)
-    blocks = min(
-        wanted,
-        *(
-            (room - (max_batch + 1) * per_request) // max(1, per_token * block) - reserved
-            for room, per_token, per_request in devices
-        ),
+    graph_rows = min(plan.max_rows, max_batch * (lookahead(plan, method) + 1))
+    size = CacheSize(
+        blocks=1 + spare_blocks + wanted,
+        states=max_batch + 1,
+        lookahead=lookahead(plan, method),
+        context=plan.spec.context,
+        graph_rows=graph_rows,
+        spare_blocks=spare_blocks,
+        max_rows=plan.max_rows,
     )
-    if blocks < 1 or (config.cache.tokens and blocks < wanted):
+    blocks = min(
+        (room - size.states * per_request) // max(1, per_token * block) for room, per_token, per_request in devices
+    )
+    return _limited(config, size, blocks, block, "Lower max_batch or cache.tokens, raise cache.memory_fraction")
+
+
+def fit_cache(config: Config, plan: Plan, method: Method, ceiling: CacheSize, rooms: list[Room]) -> CacheSize:
+    """From the memory that is free once everything but the cache is there, and the measured peaks."""
+    needs, block, fitting = rank_needs(plan, method), block_size(plan.kernels), []
+    for ranks in _by_device(rooms).values():
+        room = min(rooms[rank].free for rank in ranks) - sum(rooms[rank].peak for rank in ranks) - MARGIN
+        fitting.append(room // max(1, block * sum(needs[rank].per_token for rank in ranks)))
+    peak = f"The largest packet needs {max(room.peak for room in rooms) / 1e9:.1f} GB"
+    size = _limited(
+        config, ceiling, min(fitting), block, f"{peak}. Lower max_rows, max_batch, max_context or cache.tokens"
+    )
+    if config.cache.memory_fraction and size.blocks < ceiling.blocks:
+        log.warning("%s, so the cache is smaller than cache.memory_fraction asks: %d tokens.", peak, size.tokens(block))
+    return size
+
+
+def _limited(config: Config, size: CacheSize, blocks: int, block_size: int, remedy: str) -> CacheSize:
+    """With at most so many blocks. A cache that cannot hold one whole context shortens the context."""
+    smaller = replace(size, blocks=min(size.blocks, blocks))
+    tokens = smaller.tokens(block_size)
+    if tokens < 1 or (config.cache.tokens and blocks < size.blocks):
         raise InputError(
-            f"The cache does not fit beside the weights: there is room for {max(0, blocks) * block} tokens. "
-            "Lower max_batch or cache.tokens, raise cache.memory_fraction, or use more devices."
+            f"The cache does not fit beside the weights: there is room for {max(0, tokens)} tokens. "
+            f"{remedy}, or use more devices."
         )
-    context = min(plan.spec.context, blocks * block)
-    if context < plan.spec.context:
-        log.warning("The cache holds %d tokens, so that is the longest that a request can be.", context)
-    graph_rows = min(GRAPH_ROWS, plan.max_rows, max_batch * (lookahead(plan, method) + 1))
-    return CacheSize(reserved + blocks, max_batch + 1, lookahead(plan, method), context, graph_rows, spare_blocks)
+    return replace(smaller, context=min(size.context, tokens))
+
+
+def warn_of_short_context(plan: Plan, size: CacheSize) -> None:
+    if size.context < plan.spec.context:
+        log.warning("The cache holds %d tokens, so that is the longest that a request can be.", size.context)

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -16,7 +16,7 @@ from spd.configs.schema import Config
 from spd.engine.assembly import Rank
 from spd.engine.crew import Crew
 from spd.engine.driver import Driver
-from spd.engine.memory import Room, size_cache
+from spd.engine.memory import Room, fit_cache, size_cache, warn_of_short_context
 from spd.engine.method import Method, MethodMaker
 from spd.engine.plan import Plan, make_plan
 from spd.engine.threads import Threads
@@ -102,6 +102,7 @@ class Pipeline:
                 self._load_threads()
         self._loaded, self.load_seconds = True, time.perf_counter() - self._started
         if self.is_driver:
+            warn_of_short_context(self.plan, self.size)
             log.info("%s", self._describe())
         return self
 
@@ -112,22 +113,52 @@ class Pipeline:
         self.rank = rank
         rank.enter()
         transport = Rotated(crew.connect(rank.device, self.plan.transport), first, count)
-        rooms = [Room(**room) for room in crew.gather(asdict(rank.room()))]
-        rooms = rooms[first:] + rooms[:first]
-        size = asdict(size_cache(self.config, self.plan, self.method, rooms)) if crew.is_driver else None
-        self.size = CacheSize(**crew.share("size", size))
+
+        def agree(key: str, own: Room, decide: Callable[[list[Room]], CacheSize]) -> None:
+            """The driver sets the cache's size from every rank's room, in the pipeline's order."""
+            rooms = [Room(**room) for room in crew.gather(asdict(own))]
+            size = asdict(decide(rooms[first:] + rooms[:first])) if crew.is_driver else None
+            self.size = CacheSize(**crew.share(key, size))
+
+        agree("size", rank.room(), self._estimate)
+        loop: Worker | Driver
         if crew.is_driver:
-            self.driver = rank.driver(self.size, self.method, transport, crew.watch.pulse)
+            loop = self.driver = rank.driver(self.size, self.method, transport, crew.watch.pulse)
         else:
-            self._worker = rank.worker(self.size, transport, crew.watch.pulse)
+            loop = self._worker = rank.worker(self.size, transport, crew.watch.pulse)
         crew.gather("loaded")
-        _open_edges(rank, transport)
-        self._trace(self.driver if crew.is_driver else self._worker)
+        _open_edges(rank, transport)  # before measuring, since NCCL takes memory for each
+        if rank.measures:
+            peak = rank.peak(loop, self.size, self.method if crew.is_driver else None)
+            crew.gather("rehearsed")  # ranks may share a device
+            agree("measured size", rank.room(peak), self._fit)
+            rank.resize(loop, self.size)
+            crew.gather("resized")
+        self._trace(loop)
 
     def _load_threads(self) -> None:
         self._threads = threads = Threads(self.plan)
-        self.size = size_cache(self.config, self.plan, self.method, [rank.room() for rank in threads.ranks])
-        self.rank, self.driver = threads.ranks[-1], threads.start(self.size, self.method, self._trace)
+        self.rank = threads.ranks[-1]
+        self.size = self._estimate([rank.room() for rank in threads.ranks])
+        workers, self.driver = threads.build(self.size, self.method)
+        loops: list[tuple[Rank, Worker | Driver]] = [
+            *zip(threads.ranks, workers, strict=False),
+            (self.rank, self.driver),
+        ]
+        if self.rank.measures:
+            peaks = [rank.peak(loop, self.size, self.method) for rank, loop in loops]
+            self.size = self._fit([rank.room(peak) for rank, peak in zip(threads.ranks, peaks, strict=True)])
+        for rank, loop in loops:
+            if rank.measures:
+                rank.resize(loop, self.size)
+            self._trace(loop)
+        threads.start(workers)
+
+    def _estimate(self, rooms: list[Room]) -> CacheSize:
+        return size_cache(self.config, self.plan, self.method, rooms, ceiling=self.rank.measures)
+
+    def _fit(self, rooms: list[Room]) -> CacheSize:
+        return fit_cache(self.config, self.plan, self.method, self.size, rooms)
 
     def _trace(self, loop: Worker | Driver) -> None:
         if self.plan.trace:

@@ -12,10 +12,10 @@ import torch
 from spd.configs.schema import Config
 from spd.engine.method import Method, MethodMaker
 from spd.engine.methods import choose_method
-from spd.stages import native
+from spd.stages.backends import native
+from spd.stages.backends.choice import choose_kernels
 from spd.stages.errors import InputError
 from spd.stages.families import describe_model
-from spd.stages.kernels import choose_kernels
 from spd.stages.partition import balanced_split, check_split
 from spd.stages.source import Source
 from spd.stages.spec import ModelSpec
@@ -41,6 +41,7 @@ class Plan:
     max_rows: int
     trace: bool
     transport: str
+    random_weights: bool = False
 
     @property
     def ranks(self) -> int:
@@ -87,7 +88,10 @@ def make_plan(config: Config, started_ranks: int | None, own_method: MethodMaker
     """`started_ranks` is torchrun's world size, if it started several."""
     check_settings(config)
     source = Source.of_model(config.model, config.revision)
-    spec = describe_model(source.read_json("config.json"))
+    raw = source.read_json("config.json")
+    spec = describe_model(raw)
+    if random_weights := source.is_local and raw.get("random_weights") is True:
+        log.warning("config.json asks for random weights, so the text will mean nothing.")
     if config.max_context is not None:
         if config.max_context > spec.context:
             log.warning("max_context is beyond the model's own %d tokens; its text may degrade there.", spec.context)
@@ -121,6 +125,7 @@ def make_plan(config: Config, started_ranks: int | None, own_method: MethodMaker
         max_rows=max_rows,
         trace=config.trace is not None,
         transport=config.pipeline.transport,
+        random_weights=random_weights,
     )
     return plan, method
 

@@ -1,7 +1,6 @@
 """Every rank as a thread of this process: `pipeline.transport=local`."""
 
 import threading
-from collections.abc import Callable
 from contextlib import nullcontext
 
 from spd.comm.board import Place
@@ -28,19 +27,19 @@ class Threads:
         self._turn: Step = threading.Lock() if plan.device == "cpu" else nullcontext()
         self._threads: list[threading.Thread] = []
 
-    def start(self, size: CacheSize, method: Method, prepare: Callable[[Worker | Driver], None]) -> Driver:
-        """`prepare` sees each rank's loop, in order, before any of them runs."""
-        threads = []
+    def build(self, size: CacheSize, method: Method) -> tuple[list[Worker], Driver]:
+        """One rank at a time: a graph is recorded while the device is otherwise idle."""
+        workers = []
         for rank, transport in zip(self.ranks[:-1], self._network.transports, strict=False):
-            rank.enter()  # one at a time: a graph is recorded while the device is otherwise idle
-            prepare(worker := rank.worker(size, transport, self._turn))
-            threads.append(threading.Thread(target=self._serve, args=(rank, worker), daemon=True))
+            rank.enter()
+            workers.append(rank.worker(size, transport, self._turn))
         self.ranks[-1].enter()
-        prepare(driver := self.ranks[-1].driver(size, method, self._network.transports[-1], self._turn))
-        self._threads = threads
-        for thread in threads:
-            thread.start()
-        return driver
+        return workers, self.ranks[-1].driver(size, method, self._network.transports[-1], self._turn)
+
+    def start(self, workers: list[Worker]) -> None:
+        for rank, worker in zip(self.ranks, workers, strict=False):
+            self._threads.append(threading.Thread(target=self._serve, args=(rank, worker), daemon=True))
+            self._threads[-1].start()
 
     def join(self, timeout: float | None = None) -> None:
         for thread in self._threads:

@@ -6,7 +6,7 @@ from math import ceil
 
 import numpy as np
 
-from spd.stages.backend import Backend, Linear
+from spd.stages.backends.interface import Backend, Linear
 from spd.stages.spec import ModelSpec
 
 MEASURED_ROWS = (1, 2, 4, 8, 32)

@@ -1,1 +1,1 @@
-"""A slice of a target model: families, loader, partition, caches, attention, kernels and graphs."""
+"""A slice of a target model: families, loader, partition, layers, and the backends that compute them."""

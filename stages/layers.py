@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from spd.stages.backend import AttentionLayer, Linear, Norm, View
+from spd.stages.backends.interface import AttentionLayer, Linear, Norm, View
 from spd.stages.loader import Loader
 
 

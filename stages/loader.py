@@ -6,7 +6,7 @@ from itertools import chain
 
 import torch
 
-from spd.stages.backend import Backend, Linear, Norm
+from spd.stages.backends.interface import Backend, Linear, Norm
 from spd.stages.spec import ModelSpec
 from spd.stages.weights import Weights
 

@@ -8,13 +8,15 @@ rows of one request. Block 0 and state 0 belong to nobody, so padding can write 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import ceil
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.integer]
 
-# Columns of Packet.rows, as `Row` in native/interface.h reads them.
+HEADER = 5  # words: the numbers of rows, segments and moves, and where the tables and the tails begin
+# Columns of Packet.rows, as `Row` in backends/native/interface.h reads them.
 COLUMNS = 7
 TOKEN, POSITION, SLOT, TABLE_START, TAIL_START, TAIL_LENGTH, HORIZON = range(COLUMNS)
 
@@ -27,8 +29,13 @@ class CacheSize:
     states: int  # requests that may hold recurrent state
     lookahead: int  # most positions that a request can have sent beyond the last ones it committed
     context: int
-    graph_rows: int  # larger packets are not replayed as graphs
+    graph_rows: int  # of a full batch that is decoding: the most that a graph needs to hold
     spare_blocks: int  # they follow block 0, and hold the tails
+    max_rows: int = 1  # of any packet
+
+    def tokens(self, block_size: int) -> int:
+        """That requests can have, together."""
+        return (self.blocks - 1 - self.spare_blocks) * block_size
 
     def spare_slots(self, block_size: int) -> range:
         return range(block_size, (1 + self.spare_blocks) * block_size)
@@ -39,13 +46,13 @@ class Packet:
 
     def __init__(self, data: Ints) -> None:
         self.data = data
-        rows, segments, moves, tables, tails = data[:5].tolist()
+        rows, segments, moves, tables, tails = data[:HEADER].tolist()
         self.size: int = rows
-        self.starts: tuple[int, int, int] = 5, tables, tails  # of `rows`, `tables` and `tails` in `data`
-        self.rows = data[5 : 5 + COLUMNS * rows].reshape(rows, COLUMNS)
-        moves_start = 5 + COLUMNS * rows + 4 * segments
+        self.starts: tuple[int, int, int] = HEADER, tables, tails  # of `rows`, `tables` and `tails` in `data`
+        self.rows = data[HEADER : HEADER + COLUMNS * rows].reshape(rows, COLUMNS)
+        moves_start = HEADER + COLUMNS * rows + 4 * segments
         # (first row, rows, state, committed): the first `committed` positions will not be taken back.
-        self.segments = data[5 + COLUMNS * rows : moves_start].reshape(segments, 4)
+        self.segments = data[HEADER + COLUMNS * rows : moves_start].reshape(segments, 4)
         # (from slot, to slot): entries that are copied home before the rows run.
         self.moves = data[moves_start:tables].reshape(moves, 2)
         self.tables = data[tables:tails]
@@ -82,7 +89,30 @@ class PacketBuilder:
         self._moves += (source, target)
 
     def build(self) -> Packet:
-        tables = 5 + len(self._rows) + len(self._segments) + len(self._moves)
+        tables = HEADER + len(self._rows) + len(self._segments) + len(self._moves)
         header = [self.size, len(self._segments) // 4, len(self._moves) // 2, tables, tables + len(self._tables)]
         parts = header + self._rows + self._segments + self._moves + self._tables + self._tails
         return Packet(np.array(parts, dtype=np.int32))
+
+
+def largest_packets(size: CacheSize, block_size: int, most_rows: int) -> list[Packet]:
+    """The packets that need the most memory: one long prefill chunk, and a full batch of up to `most_rows`.
+
+    They address only block 0 and state 0. Their positions start at 0, so that a recurrent layer has nothing
+    to replay, but their horizons lie as far out as the context and the cache allow.
+    """
+
+    def packet(lengths: list[int], tail: list[int]) -> Packet:
+        builder, context = PacketBuilder(), min(size.context, size.blocks * block_size // len(lengths))
+        for length in lengths:
+            ahead = max(0, context - length)
+            builder.begin_segment([0] * ceil((ahead + length) / block_size), 0, length)
+            for position in range(length):
+                builder.add_row(0, position, 0, tail if position else (), ahead)
+        return builder.build()
+
+    # A drafter that has more rows than a packet also has more for each request.
+    longest = min(size.lookahead * ceil(most_rows / size.max_rows), most_rows)
+    others = min(size.states - 2, most_rows - longest)
+    batch = [longest] + [min(longest, (most_rows - longest) // max(1, others))] * others
+    return [packet([size.max_rows], []), packet(batch, [0] * bool(size.spare_blocks))]

@@ -1,15 +1,15 @@
 """Some consecutive layers of the target, with their caches."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from spd.stages.backend import DenseLayer, View
-from spd.stages.delta import DeltaNet, LongSegment, Progress
-from spd.stages.experts import MOST_GRAPH_ROWS, Experts
-from spd.stages.graphs import Runner, Shapes
+from spd.stages.backends.graphs import Runner
+from spd.stages.backends.interface import DenseLayer, Shapes, View
+from spd.stages.delta import DeltaNet
+from spd.stages.experts import Experts
 from spd.stages.layers import Attention, Mlp
 from spd.stages.loader import Target
 from spd.stages.packet import TOKEN, CacheSize, Ints, Packet
@@ -35,11 +35,16 @@ class Stage:
         self._embedding = target.embedding if layers.start == 0 else None
         self._layers: list[tuple[Attention | DeltaNet, Mlp | Experts, bool]] = []
         attending = [index for index in layers if index not in spec.delta_layers]
+        recurrent = [index for index in layers if index in spec.delta_layers]
+        self.recurrent = target.backend.recurrent_cache(spec, len(recurrent), size) if recurrent else None
         levels = output_levels(layers, taps)
         for index in layers:
             load = target.under(f"layers.{index}")
-            window = spec.window_of(index)
-            mixer = Attention(load, attending.index(index), window) if index in attending else DeltaNet(load, size)
+            mixer: Attention | DeltaNet
+            if self.recurrent and index in recurrent:
+                mixer = DeltaNet(load, self.recurrent, recurrent.index(index))
+            else:
+                mixer = Attention(load, attending.index(index), spec.window_of(index))
             mlp = Experts(load) if index in spec.expert_layers else Mlp.of_layer(load)
             target.weights.require_all_read(load.prefix)
             self._layers.append((mixer, mlp, index + 1 in levels))
@@ -52,30 +57,39 @@ class Stage:
             if isinstance(mixer, Attention) and mixer.gate is None and isinstance(mlp, Mlp)
         ]
         self._fused = self.cache.fuse(dense) if len(dense) == len(layers) else None
-        self._progress = Progress(spec, size) if len(attending) < len(layers) else None
-        self._long: list[LongSegment] = []
         self._riders: Riders | None = None
-        if spec.expert_layers:
-            size = replace(size, graph_rows=min(size.graph_rows, MOST_GRAPH_ROWS))
-        self.runner = Runner(target.backend, self.cache, size, self._compute, self._shapes)
+        limits = [mlp.routed.most_graph_rows for mlp in self.mlps if isinstance(mlp, Experts)]
+        self.runner = Runner(
+            target.backend,
+            self.cache,
+            size,
+            self._compute,
+            self._shapes,
+            hidden_size=0 if self._embedding else spec.hidden_size,
+            most_graph_rows=min(limits, default=None),
+            arrays_of=self._advance,
+        )
 
     def __call__(self, packet: Packet, hidden: Tensor | None, riders: Riders | None = None) -> Tensor:
         """[rows, hidden], or nothing on the first stage -> [output levels, rows, hidden]"""
         self.skip(packet)
-        arrays: dict[str, Ints] = {"tokens": packet.rows[:, TOKEN]} if self._embedding else {}
-        if self._progress:
-            replayed, self._long = self._progress.advance(packet)
-            arrays |= replayed
-        self._riders = riders
-        return self.runner(packet, arrays, hidden, eager=bool(self._long or riders))
+        arrays, self._riders = self._advance(packet), riders
+        return self.runner(
+            packet, arrays, hidden, eager=bool(riders or (self.recurrent and self.recurrent.needs_eager))
+        )
 
     def skip(self, packet: Packet) -> None:
         """All that a packet still needs when its rows are known to be wrong."""
         if len(packet.moves):
             self.cache.move(packet.moves)
 
+    def _advance(self, packet: Packet) -> dict[str, Ints]:
+        """The arrays that `_compute` reads. Recurrent states count the packet as run from here on."""
+        arrays: dict[str, Ints] = {"tokens": packet.rows[:, TOKEN]} if self._embedding else {}
+        return arrays | self.recurrent.advance(packet) if self.recurrent else arrays
+
     def _shapes(self, rows: int) -> Shapes:
-        return {"tokens": (rows,)} | (self._progress.shapes(rows) if self._progress else {})
+        return {"tokens": (rows,)} | (self.recurrent.shapes(rows) if self.recurrent else {})
 
     def _compute(self, view: View, inputs: dict[str, Tensor]) -> Tensor:
         x = self._embedding.rows(inputs["tokens"]) if self._embedding else inputs["hidden"]
@@ -84,7 +98,7 @@ class Stage:
         outputs, riders = [], self._riders
         riders_view = self.cache.view(riders.packet) if riders else view
         for from_end, (mixer, mlp, is_output) in enumerate(self._layers, -len(self._layers)):
-            x = mixer(x, view) if isinstance(mixer, Attention) else mixer(x, inputs, self._long)
+            x = mixer(x, view) if isinstance(mixer, Attention) else mixer(x, inputs)
             if riders and -from_end <= len(riders.mixers):
                 both = mlp(torch.cat([x, riders.mixers[from_end](riders.hidden, riders_view)]))
                 x, riders.hidden = both[: len(x)], both[len(x) :]

@@ -1,6 +1,5 @@
 """Reads named tensors a piece at a time, so that loading needs little more than the weights' own room."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from math import prod
@@ -17,8 +16,11 @@ from spd.stages.source import Source
 PIECE_ELEMENTS = 1 << 20
 
 
-class Weights(ABC):
-    """Tensors by name. It checks shapes, and knows which tensors nobody has read."""
+class Weights:
+    """Tensors by name. It checks shapes, and knows which tensors nobody has read.
+
+    A subclass gives `_shape` and `_slice`, or replaces `pieces`.
+    """
 
     prefix = ""  # of the names of a model's own tensors
 
@@ -27,11 +29,11 @@ class Weights(ABC):
         self.names = names
         self._read: set[str] = set()
 
-    @abstractmethod
-    def _shape(self, name: str) -> tuple[int, ...]: ...
+    def _shape(self, name: str) -> tuple[int, ...]:
+        raise NotImplementedError
 
-    @abstractmethod
-    def _slice(self, name: str, start: int, stop: int) -> Tensor: ...
+    def _slice(self, name: str, start: int, stop: int) -> Tensor:
+        raise NotImplementedError
 
     def pieces(self, name: str, *shape: int) -> Iterator[Tensor]:
         """The tensor in slices along its first dimension."""

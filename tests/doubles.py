@@ -1,19 +1,30 @@
 """Stand-ins that hold the CUDA path to its libraries' rules on a CPU."""
 
+from unittest.mock import patch
+
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_map_only
+
+from spd.stages.backends.triton.interpreter import Interpreter
 
 SYNCS = ("_local_scalar_dense", "nonzero", "bincount", "lift_fresh", "masked_select", "unique")
 
 
 class Recording(TorchDispatchMode):
-    """Like a CUDA graph: the operations are fixed once, on fixed tensors, and no Python runs again."""
+    """Like a CUDA graph: the operations and launches are fixed once, on fixed tensors, and no Python runs again."""
 
     def __init__(self, function):
         super().__init__()
         self._operations, self.replays = [], 0
-        with self:
+        launch = Interpreter._run
+
+        def record_launch(*arguments):
+            self._operations.append((launch, arguments, {}, None))
+            with _disable_current_modes():  # the interpreter's own tensors are no part of the graph
+                launch(*arguments)
+
+        with self, patch.object(Interpreter, "_run", record_launch):
             self._output = function()
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
@@ -31,28 +42,32 @@ class Recording(TorchDispatchMode):
         return self._output.copy_(fresh[id(self._output)])
 
 
-def flash_attn_with_kvcache(q, k_cache, v_cache, *, cache_seqlens, block_table, causal=False, window_size=(-1, -1)):
-    """flash-attn 2's documented contract for a paged cache."""
-    batch, rows, heads, dim = q.shape
-    _, page, kv_heads, _ = k_cache.shape
-    assert q.dtype == k_cache.dtype == v_cache.dtype and q.dtype in (torch.float16, torch.bfloat16)
-    assert page % 256 == 0 and dim <= 256 and heads % kv_heads == 0 and k_cache.shape == v_cache.shape
-    assert all(x.stride(-1) == 1 for x in (q, k_cache, v_cache, block_table)) and cache_seqlens.is_contiguous()
-    assert cache_seqlens.dtype == block_table.dtype == torch.int32
-    assert cache_seqlens.shape == (batch,) and block_table.dim() == 2 and len(block_table) == batch
-    torch._assert_async((cache_seqlens <= block_table.shape[1] * page).all())
+def flash_attn_varlen_func(
+    q, k, v, *, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table, causal=False, window_size=(-1, -1)
+):
+    """flash-attn 2's documented contract for a paged cache. Like the real one, it reads nothing on the host."""
+    rows, heads, dim = q.shape
+    _, page, kv_heads, _ = k.shape
+    assert q.dtype == k.dtype == v.dtype and q.dtype in (torch.float16, torch.bfloat16)
+    assert page % 256 == 0 and dim <= 256 and heads % kv_heads == 0 and k.shape == v.shape
+    assert all(x.stride(-1) == 1 for x in (q, k, v, block_table, cu_seqlens_q, cu_seqlens_k))
+    assert cu_seqlens_q.dtype == cu_seqlens_k.dtype == block_table.dtype == torch.int32
+    assert block_table.dim() == 2 and cu_seqlens_q.shape == cu_seqlens_k.shape == (len(block_table) + 1,)
+    assert type(max_seqlen_q) is type(max_seqlen_k) is int and max_seqlen_k <= block_table.shape[1] * page
+    lengths = cu_seqlens_k.diff()
+    torch._assert_async((cu_seqlens_q.diff() <= max_seqlen_q).all() & (lengths <= max_seqlen_k).all())
+    torch._assert_async((cu_seqlens_q[0] == 0) & (cu_seqlens_q[-1] == rows))
 
-    k, v = (
-        x[block_table.long()].flatten(1, 2).repeat_interleave(heads // kv_heads, 2).float() for x in (k_cache, v_cache)
-    )
+    owners = (torch.arange(rows)[:, None] >= cu_seqlens_q[1:]).sum(1)
+    k, v = (x[block_table[owners].long()].flatten(1, 2).repeat_interleave(heads // kv_heads, 2).float() for x in (k, v))
     keys = torch.arange(k.shape[1])
-    # The mask aligns bottom-right: the last query sits at the last key.
-    distance = (cache_seqlens[:, None] - rows + torch.arange(rows))[..., None] - keys
-    visible = (keys < cache_seqlens[:, None, None]) & (distance >= (0 if causal else -k.shape[1]))
+    # The mask aligns bottom-right: a sequence's last query sits at its last key.
+    distance = (lengths[owners] - cu_seqlens_q[owners + 1] + torch.arange(rows))[:, None] - keys
+    visible = (keys < lengths[owners, None]) & (distance >= (0 if causal else -k.shape[1]))
     if window_size[0] >= 0:
         visible &= distance <= window_size[0]
-    scores = torch.einsum("bqhd,bkhd->bhqk", q.float(), k) * dim**-0.5
-    return torch.einsum("bhqk,bkhd->bqhd", scores.masked_fill(~visible[:, None], -torch.inf).softmax(-1), v).to(q.dtype)
+    scores = torch.einsum("qhd,qkhd->qhk", q.float(), k) * dim**-0.5
+    return torch.einsum("qhk,qkhd->qhd", scores.masked_fill(~visible[:, None], -torch.inf).softmax(-1), v).to(q.dtype)
 
 
 def chunk_gated_delta_rule(q, k, v, *, g, beta, scale, initial_state, output_final_state):

@@ -10,10 +10,10 @@ from spd.speculation.lookup.drafter import LookupDrafter
 from spd.speculation.spd.checkpoint import HeadConfig, StoredHead
 from spd.speculation.spd.network import Network
 from spd.speculation.stored import target_digest, target_shape
+from spd.stages.backends.torch.backend import TorchBackend
 from spd.stages.families import describe_model
 from spd.stages.loader import Target
 from spd.stages.source import Source
-from spd.stages.torch_backend import TorchBackend
 from spd.stages.weights import Checkpoint
 from tests import models
 

@@ -7,18 +7,18 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from spd import LLM, SamplingParams
+from spd import LLM, InputError, SamplingParams
 from spd.engine import assembly, memory
-from spd.engine.bench import bandwidth, gpu_check
-from spd.engine.bench.random_model import llama_config
 from spd.speculation.readback import Readback
-from spd.stages import graphs
-from spd.stages.delta import DeltaNet
-from spd.stages.torch_backend import FLASH_BLOCK_SIZE, TorchBackend
+from spd.stages.backends import choice
+from spd.stages.backends.graphs import row_buckets
+from spd.stages.backends.torch import attention
+from spd.stages.backends.torch.backend import TorchBackend
+from spd.stages.backends.torch.flash import FLASH_BLOCK_SIZE
+from spd.stages.families import describe_model
 from tests import doubles, models
 from tests.drafters import Oracle, local, scattered
 from tests.heads import random_arbitrator, random_flex, random_head, spy_on_logits
-from tests.processes import run
 
 PROMPTS = [models.random_prompt(length, length) for length in (1, 3, 27)]
 SETTINGS = SamplingParams(max_tokens=14, logprobs=0)
@@ -38,10 +38,10 @@ def use_backend(monkeypatch, flash=False):
         "make_backend",
         lambda _, device, dtype, on: TorchBackend(device, dtype, flash, record if on else None),
     )
-    monkeypatch.setattr(graphs, "SHORTEST_CONTEXT", 32)
+    monkeypatch.setattr(attention, "SHORTEST_CONTEXT", 32)
     if flash:
         monkeypatch.setitem(
-            sys.modules, "flash_attn", SimpleNamespace(flash_attn_with_kvcache=doubles.flash_attn_with_kvcache)
+            sys.modules, "flash_attn", SimpleNamespace(flash_attn_varlen_func=doubles.flash_attn_varlen_func)
         )
         monkeypatch.setattr(memory, "block_size", lambda _: FLASH_BLOCK_SIZE)
     return recordings
@@ -88,7 +88,7 @@ def test_the_head_replayed_equals_the_head_run_eagerly(llama, tmp_path, monkeypa
         with local(llama, 2, "spd", head=tmp_path, width=width, graphs=replayed, **SMALL) as llm:
             seen = spy_on_logits(llm)
             llm.generate(PROMPTS[1:], SamplingParams(max_tokens=8))
-            replays = sum(graph._replay.replays for graph in llm.pipeline.driver.drafter.head.run.graphs.values())
+            replays = sum(graph.replays for graph in llm.pipeline.driver.drafter.head.run.graphs.values())
         logits[replayed] = torch.stack([each[2] for each in seen])
         assert (replays > 5) == replayed
     torch.testing.assert_close(logits[True], logits[False])
@@ -111,46 +111,22 @@ def test_two_way_blocks_replayed_equal_those_run_eagerly(llama, blurred, tmp_pat
             setattr(owner, name, lambda x, f=last_step, kept=results: kept.append(x.clone()) or f(x))
             llm.generate(PROMPTS[:2], SamplingParams(max_tokens=10))
             runner = owner._model.stage.runner if method == "cospec" else drafter._run
-        assert any(graph._replay.replays for bucket, graph in runner.graphs.items() if bucket.tail) == replayed
+        assert any(graph.replays for bucket, graph in runner.graphs.items() if bucket.tail) == replayed
     torch.testing.assert_close(seen[True], seen[False])
-
-
-def test_the_gpu_check_runs_through_on_stand_ins_and_notices_a_stale_graph(monkeypatch, capsys):
-    def make_backend(_, device, dtype, replayed):
-        return TorchBackend(device, dtype, recorder=doubles.Recording if replayed else None)
-
-    monkeypatch.setattr(gpu_check, "make_backend", make_backend)
-    for name, value in {"CONTEXT": 20, "TICKS": 1, "TIMED_ROWS": (1, 4)}.items():
-        monkeypatch.setattr(gpu_check, name, value)
-    monkeypatch.setattr(bandwidth, "BYTES", 1 << 20)
-    checks = gpu_check.Checks([torch.device("cpu")], {"tiny": llama_config(32, 48, 4, 4, 2, 96)})
-    assert checks.run()
-    assert list(checks.verdicts.values()) == ["ok", "skipped", "skipped", "ok", "skipped", "ok"]
-    assert "Skipped: flash-attn against SDPA" in capsys.readouterr().out
-    monkeypatch.setattr(doubles.Recording, "__call__", lambda recording: recording._output)
-    with pytest.raises(AssertionError, match="logits differ"):
-        checks._compare(("torch", True), ("torch", False))
-
-
-def test_the_gpu_check_starts_without_hydra_or_a_gpu():
-    program = "import sys, runpy; sys.modules['hydra'] = sys.modules['omegaconf'] = None; "
-    program += "runpy.run_module('spd.engine.bench.gpu_check', run_name='__main__')"
-    done = run("env", "CUDA_VISIBLE_DEVICES=", sys.executable, "-c", program)
-    assert done.code == 0 and done.stdout.count("PyTorch sees no GPU") == 7, done.stderr
 
 
 @pytest.mark.parametrize("replayed", [False, True])
 def test_flash_attention_calls_keep_to_its_contract(tmp_path, monkeypatch, replayed):
-    model, calls, double = models.save_model(tmp_path, **WINDOWED), [], doubles.flash_attn_with_kvcache
+    model, calls, double = models.save_model(tmp_path, **WINDOWED), [], doubles.flash_attn_varlen_func
     monkeypatch.setattr(
-        doubles, "flash_attn_with_kvcache", lambda *a, **k: calls.append(a[0].shape[1]) or double(*a, **k)
+        doubles, "flash_attn_varlen_func", lambda *a, **k: calls.append(k["max_seqlen_q"]) or double(*a, **k)
     )
     use_backend(monkeypatch, flash=True)
     prompts, engine = (
         [*PROMPTS, models.random_prompt(250)],
         SMALL | {"max_context": 270, "max_rows": 4 if replayed else 64},
     )
-    monkeypatch.setattr(graphs, "SHORTEST_CONTEXT", 512)
+    monkeypatch.setattr(attention, "SHORTEST_CONTEXT", 512)
     with local(model, 2, oracle_for(model, siblings=True), dtype="float16", graphs=replayed, **engine) as llm:
         assert_near_reference(model, prompts, llm.generate(prompts, SETTINGS), 0.03)
     assert calls and (max(calls) == 1) == replayed
@@ -158,11 +134,59 @@ def test_flash_attention_calls_keep_to_its_contract(tmp_path, monkeypatch, repla
 
 def test_recurrent_prefill_through_flash_linear_attentions_interface(hybrid):
     with local(hybrid) as llm:
-        for mixer, _, _ in llm.pipeline.driver.stage._layers:
-            if isinstance(mixer, DeltaNet):
-                mixer.fused = doubles.chunk_gated_delta_rule
+        llm.pipeline.driver.stage.recurrent.fused = doubles.chunk_gated_delta_rule
         prompts = [models.random_prompt(120)]
         assert_near_reference(hybrid, prompts, llm.generate(prompts, SETTINGS), 1e-4)
+
+
+def test_flash_attention_takes_a_large_packet_in_one_call_for_each_layer(tmp_path, monkeypatch):
+    model, calls, double = models.save_model(tmp_path, **WINDOWED), [], doubles.flash_attn_varlen_func
+    monkeypatch.setattr(
+        doubles, "flash_attn_varlen_func", lambda *a, **k: calls.append(k["cu_seqlens_q"].tolist()) or double(*a, **k)
+    )
+    use_backend(monkeypatch, flash=True)
+    with local(model, dtype="float16", graphs=False, **SMALL | {"max_rows": 64, "cache_tokens": 2048}) as llm:
+        results = llm.generate(PROMPTS, SamplingParams(max_tokens=2, logprobs=0))
+    assert_near_reference(model, PROMPTS, results, 0.03)
+    assert calls == 2 * [[0, 1, 4, 31]] + 2 * [[0, 1, 2, 3]]
+
+
+def test_the_choice_of_kernels_on_a_gpu(monkeypatch):
+    spec = describe_model(models.SHAPE | {"model_type": "llama"})
+
+    def choose(wanted, capability, dtype=torch.bfloat16):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+        return choice.choose_kernels(wanted, "cuda", dtype, spec)
+
+    monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(flash_attn_varlen_func=None))
+    assert [choose("auto", (9, 0)), choose("auto", (7, 5)), choose("flash", (8, 0))] == ["triton", "torch", "flash"]
+    assert choose("auto", (9, 0), torch.float64) == "torch"
+    with pytest.raises(InputError, match="Ampere or newer"):
+        choose("triton", (7, 5))
+    monkeypatch.setattr(choice, "find_spec", lambda _: None)
+    assert choose("auto", (9, 0)) == "flash"
+    monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(cute=None))  # as flash-attn 4 installs it
+    assert choose("auto", (9, 0)) == "torch"
+    with pytest.raises(InputError, match="flash-attn 2 is not installed"):
+        choose("flash", (9, 0))
+
+
+def test_sdpa_on_a_gpu_is_kept_from_cudnn_and_the_setting_is_put_back(llama, monkeypatch):
+    seen, sdpa = [], attention.F.scaled_dot_product_attention
+    with local(llama, kernels="torch") as llm, monkeypatch.context() as patched:
+        patched.setattr(torch.Tensor, "is_cuda", True, raising=False)
+        patched.setattr(
+            attention.F,
+            "scaled_dot_product_attention",
+            lambda *a: seen.append(torch.backends.cuda.cudnn_sdp_enabled()) or sdpa(*a),
+        )
+        llm.generate([[1]], SamplingParams(max_tokens=1))
+    assert seen == [False] * 5 and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_graphs_pad_little_where_rows_cost_time():
+    assert row_buckets(512) == [1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 384, 512]
+    assert row_buckets(300) == [1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 300]
 
 
 @pytest.mark.parametrize("engine", [{"width": 1}, {"width": 1, "rule": "ratio"}, {"width": 4, "passes": 0}], ids=str)
@@ -192,20 +216,29 @@ def test_readback_restores_shapes():
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [WINDOWED, HYBRID_MOE], ids=["trees", "recurrent"])
 @pytest.mark.parametrize("replayed", [False, True])
-def test_on_a_gpu(tmp_path, shape, replayed):
+@pytest.mark.parametrize("kernels", ["torch", "triton"])
+def test_on_a_gpu(tmp_path, shape, replayed, kernels, caplog):
     model = models.save_model(tmp_path, **shape)
     with local(
-        model, 2, oracle_for(model, shape is WINDOWED), device="cuda", dtype="float32", graphs=replayed, **SMALL
+        model,
+        2,
+        oracle_for(model, shape is WINDOWED),
+        device="cuda",
+        dtype="float32",
+        graphs=replayed,
+        **SMALL | {"kernels": kernels},
     ) as llm:
         assert_near_reference(model, PROMPTS, llm.generate(PROMPTS, SETTINGS), 1e-3)
+    assert "failed its check" not in caplog.text
 
 
 @pytest.mark.gpu
-def test_the_head_and_sampling_on_a_gpu_match_the_cpu(llama, tmp_path):
+@pytest.mark.parametrize("kernels", ["torch", "triton"])
+def test_the_head_and_sampling_on_a_gpu_match_the_cpu(llama, tmp_path, kernels):
     random_head(llama, tmp_path, [0, 2, 5])
     results = []
-    for device in ("cpu", "cuda"):
-        with local(llama, 2, "spd", head=tmp_path, width=1, device=device, **SMALL) as llm:
+    for engine in ({}, {"device": "cuda", "kernels": kernels, "dtype": "float64" if kernels == "torch" else "float32"}):
+        with local(llama, 2, "spd", head=tmp_path, width=1, **SMALL | engine) as llm:
             results.append(llm.generate(PROMPTS, SamplingParams(max_tokens=14, temperature=1.0, top_p=0.9, seed=1)))
     assert results[0] == results[1]
 

@@ -112,15 +112,15 @@ def test_samples_follow_the_enumerated_distribution(four_tokens, engine):
 
 
 def test_a_ratio_test_with_the_wrong_q_is_caught(four_tokens, monkeypatch):
-    def biased(logits, draws, proposal, right=acceptance._by_ratio):
-        return right(logits, draws, Proposal(proposal.token, torch.full_like(proposal.probabilities, 0.25)))
+    def biased(logits, draws, proposal, kernels, right=acceptance._by_ratio):
+        return right(logits, draws, Proposal(proposal.token, torch.full_like(proposal.probabilities, 0.25)), kernels)
 
     monkeypatch.setattr(acceptance, "_by_ratio", biased)
     assert fit(four_tokens, width=1, rule="ratio")[0] < 1e-6
 
 
 def test_a_seeded_rule_that_favours_a_token_is_caught(four_tokens, monkeypatch):
-    def biased(logits, draws):
+    def biased(logits, draws, _):
         tokens, second = choose(logits, draws), choose(logits, [Draw(d.sampler, d.position + 99) for d in draws])
         return torch.where(second == 2, second, tokens)
 

@@ -4,10 +4,11 @@ import time
 
 import torch
 
-from spd.stages import native
-from spd.stages.native.backend import huge_pages
+from spd.stages.backends import native
+from spd.stages.backends.native.backend import huge_pages
 
 BYTES = 1 << 30  # far more than any cache
+COPIES = 20
 STREAMS = (1, 2, 4, 8)  # a core reads several distant places at once faster than one
 
 
@@ -26,3 +27,16 @@ def read_bandwidth(device: torch.device, threads: int = 1) -> float:
         best = min(best, time.perf_counter() - start)
     torch.set_num_threads(callers)
     return BYTES / best
+
+
+def copy_bandwidth(device: torch.device) -> float:
+    """Bytes read and written per second, in a run of copies that is long enough to hide the host's time."""
+    source, target = torch.ones(2, BYTES // 4, device=device)
+    best = float("inf")
+    for _ in range(3):
+        start = time.perf_counter()
+        for _ in range(COPIES):
+            target.copy_(source)
+        target[0].item()
+        best = min(best, time.perf_counter() - start)
+    return 2 * BYTES * COPIES / best

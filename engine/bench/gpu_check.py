@@ -1,191 +1,169 @@
-"""`make gpu-check`: checks the CUDA path on random weights, and times it against the card's memory bandwidth.
+"""`make gpu-check`: checks the CUDA path on random weights, and times it beside other engines.
 
-It needs no download, no Hydra and no flash-attn.
+It needs no download, no Hydra and no flash-attn. Each step has a process of its own, so that one that
+crashes the GPU, hangs or keeps its memory does not take the others with it.
 """
 
-import json
+import argparse
+import logging
+import multiprocessing
 import sys
-import tempfile
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
+from multiprocessing.connection import Connection
 from typing import Any
 
+import psutil
 import torch
-from safetensors.torch import save_file
-from torch import Tensor
 
-from spd.configs.schema import SamplingParams
-from spd.engine.bench.bandwidth import read_bandwidth
-from spd.engine.bench.random_model import RandomWeights, llama_config, llama_shapes
-from spd.engine.llm import LLM
-from spd.engine.memory import free_memory
+from spd.engine.bench.bandwidth import copy_bandwidth
+from spd.engine.bench.gpu import correctness, goals, timing
+from spd.engine.bench.gpu.correctness import Skipped
+from spd.engine.bench.gpu.shapes import SHAPES, Shape
+from spd.engine.bench.gpu.timing import Figures, Workload
 from spd.stages.families import describe_model
-from spd.stages.kernels import make_backend, obstacle
-from spd.stages.loader import Target
-from spd.stages.packet import CacheSize, Packet, PacketBuilder
-from spd.stages.partition import balanced_split, layer_ranges
-from spd.stages.stage import Stage
 
-MODELS = {"1B": llama_config(2048, 8192, 16, 32, 8, 128_256), "8B": llama_config(4096, 14_336, 32, 32, 8, 128_256)}
-CHECKED_LAYERS = 4  # of the 1B shape: a fault shows in any layer, and rounding grows with depth
-TOLERANCE = 0.03  # of an output's size, in bfloat16
-CONTEXT, TIMED_ROWS, TICKS = 300, (1, 4, 16), 30
-SECONDS = 7 * 60  # nothing starts later than this
+CHECKED_SHAPE, CHECKED_LAYERS = "llama-1b", 4  # a fault shows in any layer, and rounding grows with depth
+GOAL_SHAPE = "llama-8b"
+WEIGHTS_SHARE = 0.7  # of a card's memory; a larger shape loses layers until it fits
+FAILED, NOTHING_CHECKED = 1, 2
+
+Step = Callable[[], Any]
+Outcome = tuple[str, Any]  # "ok" and the step's result, or "skipped" or "FAILED" and why
 
 
-class Skipped(Exception):
-    pass
+def attempt(step: Step, seconds: float = 0) -> Outcome:
+    """In this process, where nothing can limit its time."""
+    try:
+        return "ok", step()
+    except Skipped as reason:
+        return "skipped", str(reason)
+    except Exception as error:
+        traceback.print_exc()
+        return "FAILED", repr(error)
 
 
-class Slice:
-    """Some layers of a random model with one request's prompt in their cache."""
+def _child(step: Step, results: Connection) -> None:
+    logging.getLogger("spd.engine.plan").setLevel(logging.ERROR)  # that the weights are random is no news here
+    results.send(attempt(step))
 
-    def __init__(self, config: dict[str, Any], layers: range, device: torch.device, kernels: str, graphs: bool) -> None:
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        backend = make_backend(kernels, device, torch.bfloat16, graphs)
-        self._target = target = Target(backend, describe_model(config), RandomWeights(config, device))
-        self._lm_head = target.lm_head if layers.stop == target.spec.num_layers else None
-        self._block, self._table = backend.block_size, list(range(2, 3 + 2 * CONTEXT // backend.block_size))
-        size = CacheSize(self._table[-1] + 1, 2, 16, 2 * CONTEXT, max(TIMED_ROWS), spare_blocks=1)
-        self._stage = Stage(target, layers, (), size)
-        hidden = torch.randn(CONTEXT, target.spec.hidden_size, generator=torch.Generator().manual_seed(0))
-        self._hidden = hidden.to(device, backend.activation_dtype) if layers.start else None
-        self.prefill = self.run(self.packet(0, CONTEXT))
 
-    def packet(self, first: int, rows: int, sibling: bool = False) -> Packet:
-        builder = PacketBuilder()
-        builder.begin_segment(self._table, 1, first)
-        for position in range(first, first + rows):
-            block, offset = divmod(position, self._block)
-            builder.add_row(
-                position % self._target.spec.vocab_size, position, self._table[block] * self._block + offset
-            )
-        if sibling:
-            builder.add_row(1, first + 1, self._block, [self._block])
-        return builder.build()
-
-    def run(self, packet: Packet) -> Tensor:
-        output = self._stage(packet, None if self._hidden is None else self._hidden[: packet.size])[-1]
-        return self._lm_head(output) if self._lm_head else output
-
-    def outputs(self) -> list[Tensor]:
-        """Of the prompt, one token, a chain and a tree."""
-        packets = [self.packet(CONTEXT, 1), self.packet(CONTEXT + 1, 3), self.packet(CONTEXT + 4, 2, sibling=True)]
-        return [x.float().cpu() for x in (self.prefill, *map(self.run, packets))]
-
-    def seconds_per_tick(self, rows: int) -> float:
-        packet = self.packet(CONTEXT, rows)
-        self.run(packet)[0, 0].item()
-        start = time.perf_counter()
-        for _ in range(TICKS):
-            self.run(packet)[0, 0].item()  # a tick ends in a sync
-        return (time.perf_counter() - start) / TICKS
+def attempt_apart(step: Step, seconds: float) -> Outcome:
+    context = multiprocessing.get_context("spawn")
+    results, theirs = context.Pipe(duplex=False)
+    child = context.Process(target=_child, args=(step, theirs))
+    child.start()
+    theirs.close()
+    try:
+        return results.recv() if results.poll(seconds) else ("skipped", "out of time")
+    except EOFError:
+        child.join()
+        return "FAILED", f"its process ended with code {child.exitcode}"
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            for process in [*psutil.Process(child.pid).children(recursive=True), psutil.Process(child.pid)]:
+                process.kill()
+        child.join()
 
 
 @dataclass
-class Checks:
-    devices: list[torch.device]
-    models: dict[str, dict[str, Any]]
+class GpuCheck:
+    device: torch.device
+    memory: int  # of the card
+    shapes: dict[str, Shape]  # to time
+    checked: Shape
+    seconds: float
+    workload: Workload = field(default_factory=Workload)
+    attempt: Callable[[Step, float], Outcome] = attempt_apart
     verdicts: dict[str, str] = field(default_factory=dict)
 
-    def run(self) -> bool:
-        """Prints each result as it comes. Returns whether nothing failed."""
-        started, checks = time.monotonic(), dict[str, Callable[[], str]]()
-        checks["graphs against eager, with SDPA"] = partial(self._compare, ("torch", True), ("torch", False))
-        checks["flash-attn against SDPA"] = partial(self._compare, ("flash", False), ("torch", False))
-        checks["graphs against eager, with flash-attn"] = partial(self._compare, ("flash", True), ("flash", False))
-        checks["two stages in one process against one stage"] = partial(self._same_text, (2, "local"), (1, "local"))
-        checks["NCCL against the in-process transport"] = partial(self._same_text, (2, "auto"), (2, "local"))
-        checks |= {f"ticks of the {name} shape": partial(self._time, config) for name, config in self.models.items()}
-        for name, check in checks.items():
-            try:
-                if time.monotonic() - started > SECONDS:
-                    raise Skipped("out of time")
-                verdict, detail = "ok", check()
-            except Skipped as reason:
-                verdict, detail = "skipped", str(reason)
-            except Exception as error:  # the other checks may still say something
-                traceback.print_exc()
-                verdict, detail = "FAILED", repr(error)
-            self.verdicts[name] = verdict
-            print(f"{verdict:8} {name}: {detail}", flush=True)
+    def run(self, checks: bool = True) -> int:
+        """Prints each result as it comes, and returns the exit code."""
+        self._deadline = time.monotonic() + self.seconds
+        if checks:
+            self._check()
+        for name, shape in self.shapes.items():
+            self._time(name, shape)
         skipped = [name for name, verdict in self.verdicts.items() if verdict == "skipped"]
         print(f"\nSkipped: {'; '.join(skipped) or 'nothing'}.")
-        return "FAILED" not in self.verdicts.values()
+        if "FAILED" in self.verdicts.values():
+            return FAILED
+        return 0 if "ok" in self.verdicts.values() else NOTHING_CHECKED
 
-    @property
-    def _small(self) -> dict[str, Any]:
-        return next(iter(self.models.values())) | {"num_hidden_layers": CHECKED_LAYERS}
+    def _step(self, name: str, step: Step, describe: Callable[[Any], str] = str, is_peer: bool = False) -> Any:
+        """The step's result, or None. A peer's failure is not ours, so it counts as skipped."""
+        left = self._deadline - time.monotonic()
+        verdict, result = self.attempt(step, left) if left > 0 else ("skipped", "out of time")
+        self.verdicts[name] = "skipped" if is_peer and verdict == "FAILED" else verdict
+        print(f"{self.verdicts[name]:8} {name}: {describe(result) if verdict == 'ok' else result}", flush=True)
+        return result if verdict == "ok" else None
 
-    def _device(self) -> torch.device:
-        if not self.devices:
-            raise Skipped("PyTorch sees no GPU")
-        return self.devices[0]
+    def _check(self) -> None:
+        arguments = self.checked | {"num_hidden_layers": CHECKED_LAYERS}, self.device
+        compare, same_text = partial(correctness.same_logits, *arguments), partial(correctness.same_text, *arguments)
+        for kernels in goals.BACKENDS:
+            self._step(f"{kernels} in graphs against eager SDPA", partial(compare, (kernels, True), ("torch", False)))
+        self._step("two stages in one process against one stage", partial(same_text, "local"))
+        self._step("NCCL on one card against one stage", partial(same_text, "one card"))
+        self._step("NCCL on two cards against one stage", partial(same_text, "auto"))
 
-    @torch.inference_mode()
-    def _compare(self, *paths: tuple[str, bool]) -> str:
-        device, config = self._device(), self._small
-        if reason := obstacle(paths[0][0], torch.bfloat16, describe_model(config)):
-            raise Skipped(reason)
-        tested, reference = (Slice(config, range(CHECKED_LAYERS), device, *path).outputs() for path in paths)
-        error = float(torch.stack([(a - b).norm() / b.norm() for a, b in zip(tested, reference, strict=True)]).max())
-        if not error < TOLERANCE:
-            raise AssertionError(f"the logits differ by {error:.1%}")
-        return f"the logits differ by {error:.2%} at most"
+    def _time(self, name: str, whole: Shape) -> None:
+        shape, device, workload = self._fitted(whole), self.device, self.workload
+        print(f"\n{name}, {shape['num_hidden_layers']} of {whole['num_hidden_layers']} layers")
+        few_layers = whole | {"num_hidden_layers": CHECKED_LAYERS}
+        self._step(f"{name}, Triton's own checks", partial(correctness.own_checks, few_layers, device))
+        self._step(same_bits := f"{name}, same bits", partial(correctness.same_bits, shape, device))
 
-    def _same_text(self, *pipelines: tuple[int, str]) -> str:
-        """In float32, so that near-ties fall alike. The second prompt repeats the first's text, for the lookup."""
-        device, config, texts = self._device(), self._small, []
-        if len(self.devices) < 2 and any(transport == "auto" for _, transport in pipelines):
-            raise Skipped("it needs two GPUs")
-        weights, settings = RandomWeights(config, device), SamplingParams(max_tokens=64)
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "config.json").write_text(json.dumps(config))
-            tensors = {name: weights.tensor(name, *shape).cpu() for name, shape in llama_shapes(config).items()}
-            save_file(tensors, f"{folder}/model.safetensors")
-            for stages, transport in pipelines:
-                engine = {"width": 4, "dtype": "float32", "max_batch": 2, "max_rows": 16, "max_context": 256}
-                with LLM(folder, stages, transport=transport, device=device.type, **engine) as llm:  # type: ignore[arg-type]
-                    results = [llm.generate([[1, 2, 3]], settings)[0] for _ in range(2)]
-                texts.append([result.token_ids for result in results])
-                if not (accepted := results[1].stats["accepted"]):
-                    raise AssertionError("no draft was accepted")
-        if texts[0] != texts[1]:
-            raise AssertionError(f"the texts differ: {texts}")
-        return f"the same text, with {accepted} drafts accepted"
+        figures: dict[str, Figures] = {}
+        describe = partial(goals.describe, workload=workload)
 
-    @torch.inference_mode()
-    def _time(self, config: dict[str, Any]) -> str:
-        """One stage after the other, each on its own GPU if there are several."""
-        self._device()
-        spec, stages = describe_model(config), min(4, max(2, len(self.devices)))
-        extras = [0] * (stages - 1) + [spec.embedding_parameters]
-        lines = []
-        for stage, layers in enumerate(layer_ranges(balanced_split(spec.layer_costs, extras))):
-            device = self.devices[stage % len(self.devices)]
-            read = 2 * (sum(spec.layer_costs[layers.start : layers.stop]) + extras[stage])
-            if (needed := read + 2 * spec.embedding_parameters + (2 << 30)) > free_memory(device):
-                raise Skipped(f"stage {stage} needs {needed / 1e9:.0f} GB free on {device}")
-            bandwidth = read_bandwidth(device)
-            kernels = "torch" if obstacle("flash", torch.bfloat16, spec) else "flash"
-            part = Slice(config, layers, device, kernels, graphs=True)
-            ticks = {rows: part.seconds_per_tick(rows) for rows in TIMED_ROWS}
-            del part
-            times = ", ".join(f"{seconds * 1e3:.2f} ms for {rows}" for rows, seconds in ticks.items())
-            share = f"one row reads {read / ticks[1] / bandwidth:.0%} of the measured {bandwidth / 1e9:.0f} GB/s"
-            lines.append(f"\n{'':9}stage {stage}, {len(layers)} layers on {device} ({kernels}): {times} rows; {share}")
-        return "".join(lines)
+        def measure(engine: str, label: str, function: Callable[..., Figures], *options: Any) -> None:
+            step = partial(function, shape, device, workload, *options)
+            if found := self._step(f"{name}, {label}", step, describe, is_peer=engine not in goals.BACKENDS):
+                figures.setdefault(engine, {}).update(found)
+
+        for kernels in goals.BACKENDS:
+            measure(kernels, f"kernels={kernels}", timing.time_spd, kernels)
+            measure(kernels, f"trees with kernels={kernels}", timing.time_trees, kernels)
+        measure("transformers", "transformers", timing.time_transformers, False)
+        measure("compiled transformers", "compiled transformers", timing.time_transformers, True)
+        measure("vLLM", "vLLM", timing.time_vllm)
+        if name == GOAL_SHAPE and (bandwidth := self._step("copy bandwidth", partial(copy_bandwidth, device), _rate)):
+            spec, bits = describe_model(shape), {"ok": True, "FAILED": False}.get(self.verdicts[same_bits])
+            read = 2 * (sum(spec.layer_costs) + spec.embedding_parameters)
+            print("\nGoals", *goals.judge(figures, workload, read, bandwidth, bits), sep="\n", flush=True)
+
+    def _fitted(self, shape: Shape) -> Shape:
+        spec = describe_model(shape)
+        room = WEIGHTS_SHARE * self.memory / 2 - 2 * spec.embedding_parameters
+        layers = int(room * spec.num_layers // sum(map(spec.layer_parameters, range(spec.num_layers))))
+        return shape | {"num_hidden_layers": max(CHECKED_LAYERS, min(spec.num_layers, layers))}
+
+
+def _rate(bandwidth: float) -> str:
+    return f"{bandwidth / 1e9:.0f} GB/s, read and written"
 
 
 def main() -> None:
-    devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    print(f"torch {torch.__version__} on {', '.join(map(torch.cuda.get_device_name, devices)) or 'no GPU'}\n")
-    sys.exit(0 if Checks(devices, MODELS).run() else 1)
+    parser = argparse.ArgumentParser(prog="make gpu-check ARGS=", description=__doc__)
+    parser.add_argument("--shapes", nargs="*", choices=SHAPES, default=list(SHAPES), help="the shapes to time")
+    parser.add_argument("--no-checks", action="store_true", help="leave out the comparisons of backends and transports")
+    parser.add_argument("--minutes", type=float, default=60, help="stop after this long")
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        print("PyTorch sees no GPU, so nothing was checked. Install its CUDA build, on a machine with an NVIDIA card.")
+        sys.exit(NOTHING_CHECKED)
+    cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    print(f"torch {torch.__version__} on {', '.join(card.name for card in cards)}\n")
+    shapes = {name: SHAPES[name] for name in options.shapes}
+    check = GpuCheck(
+        torch.device("cuda", 0), cards[0].total_memory, shapes, SHAPES[CHECKED_SHAPE], 60 * options.minutes
+    )
+    sys.exit(check.run(checks=not options.no_checks))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,6 @@
-"""Llama models of any shape, with weights that come from nowhere."""
+"""The configs and tensors of Llama models of any shape."""
 
 from typing import Any
-
-import torch
-from torch import Tensor
-
-from spd.speculation.sampling import digest
-from spd.stages.weights import Weights
 
 
 def llama_config(hidden: int, inner: int, layers: int, heads: int, kv_heads: int, vocabulary: int) -> dict[str, Any]:
@@ -35,21 +29,3 @@ def llama_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     shapes = {f"model.layers.{i}.{name}": x for i in range(config["num_hidden_layers"]) for name, x in layer.items()}
     shapes |= {"model.norm": (hidden,), "model.embed_tokens": (table, hidden), "lm_head": (table, hidden)}
     return {f"{name}.weight": shape for name, shape in shapes.items()}
-
-
-class RandomWeights(Weights):
-    """Drawn on the device as they are read. Each read of a tensor gives the same values."""
-
-    prefix = "model."
-
-    def __init__(self, config: dict[str, Any], device: torch.device) -> None:
-        self._shapes, self._generator = llama_shapes(config), torch.Generator(device)
-        super().__init__("random weights", self._shapes)
-
-    def _shape(self, name: str) -> tuple[int, ...]:
-        return self._shapes[name]
-
-    def _slice(self, name: str, start: int, stop: int) -> Tensor:
-        generator, width = self._generator.manual_seed(digest(name, start)), self._shapes[name][1:]
-        noise = torch.randn(stop - start, *width, generator=generator, device=generator.device)
-        return (noise * (1 if "embed" in name else width[0] ** -0.5) if width else 1 + 0.1 * noise).bfloat16()

@@ -31,10 +31,10 @@ from spd.speculation.sampling import digest
 from spd.speculation.spd.checkpoint import HeadConfig
 from spd.speculation.spd.trainer import HeadTrainer
 from spd.speculation.stored import target_digest, target_shape
+from spd.stages.backends.torch.backend import TorchBackend
 from spd.stages.errors import InputError
 from spd.stages.loader import Target
 from spd.stages.spec import ModelSpec
-from spd.stages.torch_backend import TorchBackend
 from spd.stages.weights import Checkpoint
 
 log = logging.getLogger(__name__)

@@ -5,6 +5,7 @@ ways: a separator, the drafts, a separator, and the target's choices.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 
 import torch
@@ -25,6 +26,7 @@ class Arbitrator:
     def __init__(self, stored: StoredArbitrator, draft: Target, size: CacheSize, max_rows: int) -> None:
         self._backend, self._context = draft.backend, draft.spec.context
         model = Target(draft.backend, draft.spec, stored.merged_into(draft.weights))
+        size = replace(size, max_rows=2 * max_rows)  # a block has two rows for each of a round's
         self._model, self._separator = Companion(model, size, max_rows), stored.config.separator
         weight, bias = stored.tensors["head.weight"], stored.tensors["head.bias"]
         self._head = draft.backend.linear([weight], 1, draft.spec.hidden_size, norm=model.final_norm, bias=bias)

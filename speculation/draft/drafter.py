@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from spd.speculation.acceptance import Proposal
 from spd.speculation.draft.model import Companion
 from spd.speculation.drafter import Block, Draft, Drafter
-from spd.speculation.sampling import PROPOSAL, Draw, choose, filtered, likeliest, penalise, perturbed
+from spd.speculation.sampling import PROPOSAL, Draw, choose, filtered, penalise, perturbed
 from spd.speculation.tree import Tree
 from spd.stages.loader import Target
 from spd.stages.packet import CacheSize
@@ -21,7 +21,7 @@ class ModelDrafter(Drafter):
         self._lm_head = model.lm_head  # read first, so that a tied embedding shares it
         self._model = Companion(model, size, max_rows)
         self._padding, self._context = vocab_size - model.spec.vocab_size, model.spec.context
-        self._ratio_rule = ratio_rule
+        self._ratio_rule, self._kernels = ratio_rule, model.backend.sampler
 
     def blocks(self, trees: Sequence[Tree], length: int) -> list[Block]:
         blocks: dict[Tree, Block] = {tree: [] for tree in trees}
@@ -47,15 +47,17 @@ class ModelDrafter(Drafter):
     def _choose(self, logits: Tensor, draws: Sequence[Draw]) -> list[Draft]:
         if self._padding:  # a negative one cuts
             logits = F.pad(logits, (0, self._padding), value=-torch.inf)
-        logits = penalise(logits, draws)
+        kernels = self._kernels
+        logits = penalise(logits, draws, kernels)
         proposals: list[Tensor | None] = [None] * len(draws)
         if self._ratio_rule:
-            scores = filtered(logits, draws)
-            tokens = perturbed(scores, draws, torch.arange(scores.shape[1], device=scores.device), PROPOSAL).argmax(1)
+            scores = filtered(logits, draws, kernels)
+            vocabulary = torch.arange(scores.shape[1], device=scores.device)
+            tokens = perturbed(scores, draws, vocabulary, PROPOSAL, kernels).argmax(1)
             proposals = [q if d.sampler.temperature else None for q, d in zip(scores.softmax(1), draws, strict=True)]
         else:
-            tokens = choose(logits, draws)
-        chances = (logits.gather(1, tokens[:, None]) - likeliest(logits, 0)[1]).exp()
+            tokens = choose(logits, draws, kernels)
+        chances = (logits.gather(1, tokens[:, None]) - kernels.likeliest(logits, 0)[1]).exp()
         rows = torch.cat([tokens[:, None].double(), chances.double()], 1).tolist()
         return [
             Draft(int(token), chance, None if q is None else Proposal(int(token), q))

@@ -15,10 +15,10 @@ from torch.nn import functional as F
 from spd.speculation.corpus import FEATURE_EPS
 from spd.speculation.drafter import Block, Draft, Drafter, Wanted
 from spd.speculation.flexdraft.checkpoint import FlexConfig, tuned_attention
-from spd.speculation.sampling import Draw, filtered, likeliest, perturbed
+from spd.speculation.sampling import Draw, filtered, perturbed
 from spd.speculation.tree import Tree
-from spd.stages.backend import View
-from spd.stages.graphs import Runner
+from spd.stages.backends.graphs import Runner
+from spd.stages.backends.interface import View
 from spd.stages.loader import Loader, Target
 from spd.stages.packet import CacheSize, Packet, PacketBuilder
 from spd.stages.stage import Riders, Stage
@@ -52,7 +52,15 @@ class FlexDrafter(Drafter):
         self._outer = load.linear({"outer": hidden}, config.rank, bias=True)
 
         self._slots = size.spare_slots(backend.block_size)
-        self._run = Runner(backend, stage.cache, size, self._compute, lambda rows: {"rows": (rows,)}, tails_only=True)
+        self._run = Runner(
+            backend,
+            stage.cache,
+            size,
+            self._compute,
+            lambda rows: {"rows": (rows,)},
+            tails_only=True,
+            most_rows=len(self._slots),
+        )
         # By tree: the riders of its last pass, and where each anchor position's group starts among them.
         self._ridden: dict[Tree, tuple[Riders, dict[int, int]]] = {}
 
@@ -108,10 +116,12 @@ class FlexDrafter(Drafter):
 
     def _choose(self, logits: Tensor, trees: Sequence[Tree]) -> list[Draft]:
         length, scores = len(logits) // len(trees), logits.to(self._backend.precise_dtype)
+        kernels = self._backend.sampler
         if any(tree.sampler.temperature for tree in trees):
             draws = [Draw(tree.sampler, len(tree.tokens) + index) for tree in trees for index in range(length)]
-            scores = perturbed(filtered(scores, draws), draws, self._token_ids).to(scores.dtype)
-        columns, total = likeliest(scores, 1)
+            noisy = perturbed(filtered(scores, draws, kernels), draws, self._token_ids, kernels=kernels)
+            scores = noisy.to(scores.dtype)
+        columns, total = kernels.likeliest(scores, 1)
         chances = (scores.gather(1, columns) - total).exp()
         rows = torch.cat([self._token_ids[columns].double(), chances.double()], 1).tolist()
         return [Draft(int(token), chance) for token, chance in rows]

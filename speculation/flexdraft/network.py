@@ -9,13 +9,13 @@ from torch.nn import functional as F
 
 from spd.speculation.flexdraft.checkpoint import FlexConfig, tuned_attention
 from spd.speculation.flexdraft.drafter import calibrator_input
-from spd.stages.backend import AttentionLayer, View
+from spd.stages.backends.interface import AttentionLayer, View
+from spd.stages.backends.torch.linear import TorchLinear
 from spd.stages.experts import Experts
 from spd.stages.layers import Attention, Mlp
 from spd.stages.loader import Target
 from spd.stages.rotary import rotate, turns
 from spd.stages.spec import ModelSpec
-from spd.stages.torch_backend import TorchLinear
 
 MASK_SIZE = 2.0
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from spd.speculation.acceptance import Proposal
 from spd.speculation.drafter import Drafter, Wanted
 from spd.speculation.readback import Readback
-from spd.speculation.sampling import PROPOSAL, TARGET, filtered, likeliest, perturbed
+from spd.speculation.sampling import PROPOSAL, TARGET, filtered, perturbed
 from spd.speculation.spd.checkpoint import StoredHead
 from spd.speculation.spd.head import Head
 from spd.speculation.tree import Guess, Node, Tree
@@ -93,14 +93,14 @@ class SpdDrafter(Drafter):
 
     def _rank(self, logits: Tensor, wanted: Wanted, readback: Readback) -> None:
         token_ids, draws = self.head.token_ids, [tree.draw_after(node) for tree, node in wanted]
-        scores, distributions = logits.to(self._backend.precise_dtype), None
+        kernels, scores, distributions = self._backend.sampler, logits.to(self._backend.precise_dtype), None
         if any(draw.sampler.temperature for draw in draws):
-            scores = filtered(scores, draws)
+            scores = filtered(scores, draws, kernels)
             if self._ratio_rule:
                 distributions = scores.new_zeros(len(scores), self._vocab_size)
                 distributions.index_copy_(1, token_ids, scores.softmax(1))
-            scores = perturbed(scores, draws, token_ids, PROPOSAL if self._ratio_rule else TARGET)
-        columns, total = likeliest(scores.to(self._backend.precise_dtype), self._candidates)
+            scores = perturbed(scores, draws, token_ids, PROPOSAL if self._ratio_rule else TARGET, kernels)
+        columns, total = kernels.likeliest(scores.to(self._backend.precise_dtype), self._candidates)
         chances = (scores.gather(1, columns) - total).exp()
 
         def receive(rows: list[list[list[float]]]) -> None:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from spd.speculation.corpus import FEATURE_EPS
 from spd.speculation.spd.checkpoint import StoredHead
-from spd.stages.backend import View
-from spd.stages.graphs import Runner, Shapes
+from spd.stages.backends.graphs import Runner
+from spd.stages.backends.interface import Shapes, View
 from spd.stages.layers import Attention, Mlp
 from spd.stages.loader import Loader, Target
 from spd.stages.packet import CacheSize
@@ -43,7 +43,9 @@ class Head:
         # By row number. Anchor 0 is not stored: it is the token's embedding.
         self.features = backend.zeros(feature_rows, anchors - 1, hidden, dtype=backend.activation_dtype)
         cache = backend.cache(load.spec, config.layers, size.blocks)
-        self.run = Runner(backend, cache, size, self._compute, self._shapes)
+        # A pass may take every row in flight, and one packet's finished rows.
+        most_rows = min(feature_rows, size.max_rows + size.states * size.lookahead)
+        self.run = Runner(backend, cache, size, self._compute, self._shapes, most_rows=most_rows)
 
     def _shapes(self, rows: int) -> Shapes:
         # sources: the token, row number and type of each row, and then of its parent (type -1: none).

@@ -7,7 +7,7 @@ from typing import Any
 INTERFACE_VERSION = 2  # kInterfaceVersion in interface.h
 
 # `launch.py` in a checkout runs the checkout's sources, but `pip install .` built the kernels elsewhere.
-__path__ += [str(found.locate_file("spd/stages/native")) for found in metadata.distributions(name="spd")]
+__path__ += [str(found.locate_file("spd/stages/backends/native")) for found in metadata.distributions(name="spd")]
 
 kernels: Any = None
 MISSING: str | None = None

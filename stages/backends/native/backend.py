@@ -3,14 +3,18 @@
 import mmap
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from math import ceil, prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from spd.stages import native
-from spd.stages.backend import BLOCK_SIZE, AttentionLayer, Backend, Cache, DenseLayer, Fused, Linear, Norm, View
+from spd.stages.backends import native
+from spd.stages.backends.interface import BLOCK_SIZE, AttentionLayer, Cache, DenseLayer, Fused, Linear, Norm, View
+from spd.stages.backends.native.sampler import NativeSampler
+from spd.stages.backends.sampler import SamplerKernels
+from spd.stages.backends.torch.backend import TorchBackend
 from spd.stages.errors import InputError
 from spd.stages.packet import Ints, Packet
 from spd.stages.spec import ModelSpec
@@ -34,16 +38,16 @@ def huge_pages(size: int) -> Tensor:
     return torch.frombuffer(pages, dtype=torch.uint8)
 
 
-class NativeBackend(Backend):
+class NativeBackend(TorchBackend):
+    """Experts and recurrent layers are PyTorch's, around the native linear maps."""
+
     def __init__(self, dtype: torch.dtype, avx2: bool = True) -> None:
         if native.MISSING:
             raise InputError(f"On this node {native.MISSING}. Or run with kernels=torch.")
+        super().__init__(torch.device("cpu"), dtype)
         self.avx2 = avx2 and bool(native.kernels.HAS_AVX2)
         self.name = f"native kernels ({'AVX2' if self.avx2 else 'portable'})"
-        self.device = torch.device("cpu")
-        self.dtype = dtype
         self.activation_dtype = torch.float32
-        self.block_size = PANEL
         self._arena = torch.empty(0, dtype=dtype)
 
     def linear(
@@ -70,6 +74,10 @@ class NativeBackend(Backend):
 
     def cache(self, spec: ModelSpec, layers: int, blocks: int) -> Cache:
         return NativeCache(self, spec, layers, blocks)
+
+    @cached_property
+    def sampler(self) -> SamplerKernels:
+        return NativeSampler()
 
     def _allocate(self, *shape: int) -> Tensor:
         """Matrices lie end to end."""

@@ -1,4 +1,4 @@
-// One token from one row of logits, by the rule in speculation/sampling.py, without its passes over
+// One token from one row of logits, by the rule in ../torch/sampler.py, without its passes over
 // the whole vocabulary in float64.
 
 inline double whole_mass(const float* logits, int size, float top, double temperature) {

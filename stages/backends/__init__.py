@@ -1,0 +1,1 @@
+"""What layers need from a device, and three ways to provide it: PyTorch, native CPU kernels and Triton."""

@@ -1,0 +1,67 @@
+"""Chooses the backend for a device: the fastest one that is installed, unless the user names another."""
+
+from importlib.util import find_spec
+
+import torch
+
+from spd.stages.backends import native
+from spd.stages.backends.graphs import CudaRecorder
+from spd.stages.backends.interface import BLOCK_SIZE, Backend
+from spd.stages.backends.native.backend import NativeBackend
+from spd.stages.backends.torch.backend import TorchBackend
+from spd.stages.backends.torch.flash import FLASH_BLOCK_SIZE, varlen_attention
+from spd.stages.errors import InputError
+from spd.stages.spec import ModelSpec
+
+CHOICES = {"cpu": ("native", "portable", "torch", "triton"), "cuda": ("triton", "flash", "torch")}
+
+
+def obstacle(kernels: str, dtype: torch.dtype, spec: ModelSpec, device: str = "cuda") -> str | None:
+    """Why these kernels cannot run here, if they cannot."""
+    if kernels in ("native", "portable"):
+        return "they do not compute in float64" if dtype == torch.float64 else native.MISSING
+    if kernels == "triton":
+        if find_spec("triton") is None:
+            return "Triton is not installed (the `triton` extra has it)"
+        if dtype == torch.float64 or spec.head_dim > 256:
+            return "they do not compute in float64, or with heads larger than 256"
+        if device == "cuda" and (torch.version.hip or torch.cuda.get_device_capability() < (8, 0)):
+            return "they need an NVIDIA GPU, Ampere or newer"
+    if kernels == "flash":
+        try:
+            varlen_attention()
+        except ImportError as error:
+            return f"flash-attn 2 is not installed, or does not load ({error})"
+        if dtype.itemsize != 2 or spec.head_dim > 256 or torch.cuda.get_device_capability() < (8, 0):
+            return "flash-attn needs a 16-bit dtype, heads of at most 256, and an Ampere or newer GPU"
+    return None
+
+
+def choose_kernels(wanted: str, device: str, dtype: torch.dtype, spec: ModelSpec) -> str:
+    if wanted == "auto":
+        return next(kernels for kernels in CHOICES[device] if obstacle(kernels, dtype, spec, device) is None)
+    if wanted not in CHOICES[device]:
+        raise InputError(f"kernels={wanted} does not run on {device}. Use auto, {', '.join(CHOICES[device])}.")
+    if reason := obstacle(wanted, dtype, spec, device):
+        raise InputError(f"kernels={wanted} cannot be used: {reason}. Use kernels=auto.")
+    return wanted
+
+
+def block_size(kernels: str) -> int:
+    return FLASH_BLOCK_SIZE if kernels == "flash" else BLOCK_SIZE
+
+
+def make_backend(kernels: str, device: torch.device, dtype: torch.dtype, graphs: bool) -> Backend:
+    if kernels in ("native", "portable"):
+        return NativeBackend(dtype, avx2=kernels == "native")
+    recorder = CudaRecorder() if graphs and device.type == "cuda" else None
+    if kernels == "triton":  # imported here, since Triton is optional
+        from spd.stages.backends.triton.backend import TritonBackend
+        from spd.stages.backends.triton.card import Gpu
+
+        if device.type == "cuda":
+            return TritonBackend(Gpu(device), dtype, recorder)
+        from spd.stages.backends.triton.interpreter import Interpreter
+
+        return TritonBackend(Interpreter(), dtype, checked=False)
+    return TorchBackend(device, dtype, flash=kernels == "flash", recorder=recorder)

@@ -1,0 +1,22 @@
+"""The paged KV cache as one tensor, which the PyTorch, flash-attn and Triton kernels all read."""
+
+import torch
+
+from spd.stages.backends.interface import Backend, Cache
+from spd.stages.spec import ModelSpec
+
+
+class PagedCache(Cache):
+    def __init__(self, backend: Backend, spec: ModelSpec, layers: int, blocks: int) -> None:
+        self.backend, self.spec, self._layer_count, self._most_blocks = backend, spec, layers, blocks
+        self.frequencies = torch.tensor(spec.rotary_frequencies, dtype=torch.float32, device=backend.device)
+        self.allocate()
+        backend.caches.add(self)
+
+    def allocate(self) -> None:
+        """Takes as many blocks as the backend allows now. What the cache held is lost."""
+        backend, spec = self.backend, self.spec
+        slots = min(self._most_blocks, backend.block_limit) * backend.block_size
+        # Zeros, because a NaN in a masked key would still poison SDPA's result.
+        self.entries = backend.zeros(self._layer_count, 2, slots, spec.kv_heads, spec.head_dim, dtype=backend.dtype)
+        self.layers = [tuple(layer) for layer in self.entries]  # keys and values: [slots, kv heads, dim]

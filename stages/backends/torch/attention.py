@@ -1,0 +1,152 @@
+"""Paged attention through PyTorch's SDPA, which needs each request's context copied out of the cache.
+
+`SegmentView` follows the packet's own shapes, and serves packets that run eagerly. `RowView` makes each
+row a batch entry and reads only device tensors of fixed shapes, so it can be replayed as a graph.
+"""
+
+from abc import abstractmethod
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from math import ceil
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from spd.stages.backends.graphs import doublings, row_buckets
+from spd.stages.backends.interface import AttentionLayer, Bucket, View
+from spd.stages.backends.paged import PagedCache
+from spd.stages.backends.torch.padding import PaddedBucket
+from spd.stages.packet import HORIZON, POSITION, SLOT, TABLE_START, TAIL_LENGTH, TAIL_START, CacheSize, Ints, Packet
+from spd.stages.rotary import rotate, turns
+
+SHORTEST_CONTEXT = 256
+MOST_ROWS = 128  # in a graph
+MOST_GATHERED = 1 << 17  # rows x positions that a graph may copy out of the cache for one layer
+# PyTorch prefers cuDNN on some cards, and cuDNN spends tens of milliseconds on a plan for each new shape.
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class SdpaCache(PagedCache):
+    def view(self, packet: Packet) -> View:
+        return SegmentView(self, packet)
+
+    def move(self, moves: Ints) -> None:
+        # One at a time: a slot may be the target of two moves, and the later one must win.
+        for source, target in moves.tolist():
+            self.entries[:, :, target] = self.entries[:, :, source]
+
+    def buckets(self, size: CacheSize, tails_only: bool) -> list[Bucket]:
+        tails = [0] * (not tails_only) + [ceil(size.lookahead / 16) * 16] * bool(size.spare_blocks)
+        return [
+            PaddedBucket(rows, context, tail, self.backend.block_size, partial(RowView, self))
+            for tail in tails
+            for rows in row_buckets(min(size.graph_rows, MOST_ROWS))
+            for context in doublings(SHORTEST_CONTEXT, size.context)
+            if rows * context <= MOST_GATHERED
+        ]
+
+    def home_slots(self, tables: Tensor) -> Tensor:
+        """[..., blocks] -> [..., positions]"""
+        size = self.backend.block_size
+        return (tables[..., None] * size + torch.arange(size, device=tables.device)).flatten(-2)
+
+
+@dataclass
+class MaskedReach:
+    """What a batch of rows attends to: any slots, under a mask."""
+
+    slots: Tensor  # [batch, keys]
+    visible: Tensor  # [batch, rows, keys]
+    distance: Tensor  # [batch, rows, keys], in positions
+    _masks: dict[int, Tensor] = field(default_factory=dict)  # by window
+
+    @classmethod
+    def of_segment(cls, cache: SdpaCache, packet: Packet, rows: Ints) -> "MaskedReach":
+        backend = cache.backend
+        horizons, tail_lengths = rows[:, HORIZON], rows[:, TAIL_LENGTH]
+        at_home = horizons + 1 - tail_lengths
+        length, table_start = int(at_home.max()), rows[0, TABLE_START]
+        table = backend.upload(packet.tables[table_start : table_start + ceil(length / backend.block_size)])
+        slots = cache.home_slots(table)[:length]
+        key_positions = torch.arange(length, device=backend.device)
+        visible = key_positions < backend.upload(at_home)[:, None]
+        if tail_lengths.any():  # each row's tail becomes keys that only it sees
+            owners = np.repeat(np.arange(len(rows)), tail_lengths)
+            tails = np.arange(len(owners)) + rows[0, TAIL_START]
+            tail_positions = at_home[owners] + tails - rows[owners, TAIL_START]
+            slots = torch.cat([slots, backend.upload(packet.tails[tails])])
+            key_positions = torch.cat([key_positions, backend.upload(tail_positions)])
+            owned = backend.upload(owners) == torch.arange(len(rows), device=backend.device)[:, None]
+            visible = torch.cat([visible, owned], 1)
+        distance = backend.upload(horizons)[:, None] - key_positions
+        return cls(slots[None], visible[None], distance[None])
+
+    def attend(self, cache: SdpaCache, layer: AttentionLayer, q: Tensor) -> Tensor:
+        """[batch, rows, heads, dim] -> the same"""
+        batch, rows, heads, dim = q.shape
+        group = heads // cache.spec.kv_heads
+        if layer.window not in self._masks:
+            mask = self.visible & (self.distance < layer.window) if layer.window else self.visible
+            self._masks[layer.window] = mask[:, None].repeat(1, 1, group, 1)
+        # The heads that share a kv head become extra rows, so no key is repeated.
+        q = q.transpose(1, 2).reshape(batch, -1, group * rows, dim)
+        keys, values = (x[self.slots].transpose(1, 2) for x in cache.layers[layer.index])
+        with sdpa_kernel(WITHOUT_CUDNN) if q.is_cuda else nullcontext():
+            y = F.scaled_dot_product_attention(q, keys, values, self._masks[layer.window])
+        return y.reshape(batch, heads, rows, dim).transpose(1, 2)
+
+
+class PagedView(View):
+    def __init__(self, cache: SdpaCache, positions: Tensor, slots: Tensor) -> None:
+        self.cache = cache
+        self._slots = slots
+        self._turns = turns(positions, cache.frequencies, cache.spec.rotary_scale, cache.backend.dtype)
+
+    @abstractmethod
+    def _read(self, layer: AttentionLayer, q: Tensor) -> Tensor:
+        """Attends over the cache: [rows, heads, dim] -> as many values, in that order."""
+
+    def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
+        heads, kv_heads = self.cache.spec.heads, self.cache.spec.kv_heads
+        qk, v = qkv.view(len(qkv), heads + 2 * kv_heads, -1).split([heads + kv_heads, kv_heads], 1)
+        if layer.q_norm and layer.k_norm:
+            qk = torch.cat([layer.q_norm(qk[:, :heads]), layer.k_norm(qk[:, heads:])], 1)
+        q, k = rotate(qk, *self._turns).split([heads, kv_heads], 1)
+        keys, values = self.cache.layers[layer.index]
+        keys.index_copy_(0, self._slots, k)
+        values.index_copy_(0, self._slots, v)
+        return self._read(layer, q).reshape(len(qkv), -1)
+
+
+class SegmentView(PagedView):
+    def __init__(self, cache: SdpaCache, packet: Packet) -> None:
+        super().__init__(cache, *cache.backend.upload(packet.rows[:, [POSITION, SLOT]].T))
+        self._sizes = packet.segments[:, 1].tolist()
+        self._reaches = [
+            MaskedReach.of_segment(cache, packet, packet.rows[first : first + size])
+            for first, size in packet.segments[:, :2].tolist()
+        ]
+
+    def _read(self, layer: AttentionLayer, q: Tensor) -> Tensor:
+        parts = zip(self._reaches, q[None].split(self._sizes, 1), strict=True)
+        return torch.cat([reach.attend(self.cache, layer, part) for reach, part in parts], 1)
+
+
+class RowView(PagedView):
+    def __init__(self, cache: SdpaCache, inputs: dict[str, Tensor]) -> None:
+        horizons, tables, tails = inputs["horizons"], inputs["tables"], inputs["tails"]
+        super().__init__(cache, inputs["positions"], inputs["slots"])
+        home = cache.home_slots(tables)
+        at_home = (horizons + 1 - inputs["tail_lengths"])[:, None]
+        home_positions = torch.arange(home.shape[1], device=home.device).expand_as(home)
+        tail_positions = at_home + torch.arange(tails.shape[1], device=home.device)
+        visible = torch.cat([home_positions < at_home, tail_positions <= horizons[:, None]], 1)
+        distance = horizons[:, None] - torch.cat([home_positions, tail_positions], 1)
+        self._reach = MaskedReach(torch.cat([home, tails], 1), visible[:, None], distance[:, None])
+
+    def _read(self, layer: AttentionLayer, q: Tensor) -> Tensor:
+        return self._reach.attend(self.cache, layer, q[:, None])

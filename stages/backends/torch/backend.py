@@ -1,0 +1,69 @@
+"""Builds a stage's parts in PyTorch. The other backends replace the parts that they have kernels for."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from spd.stages.backends.interface import (
+    BLOCK_SIZE,
+    Backend,
+    Cache,
+    ExpertWeights,
+    Linear,
+    Norm,
+    Recorder,
+    RecurrentCache,
+    RoutedExperts,
+)
+from spd.stages.backends.sampler import SamplerKernels
+from spd.stages.backends.torch.attention import SdpaCache
+from spd.stages.backends.torch.delta import TorchRecurrentCache
+from spd.stages.backends.torch.experts import GroupedExperts, StackedExperts, stack_experts
+from spd.stages.backends.torch.flash import FLASH_BLOCK_SIZE, FlashCache
+from spd.stages.backends.torch.linear import TorchLinear, fill
+from spd.stages.backends.torch.sampler import TorchSampler
+from spd.stages.packet import CacheSize
+from spd.stages.spec import ModelSpec
+
+
+class TorchBackend(Backend):
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, flash: bool = False, recorder: Recorder | None = None
+    ) -> None:
+        super().__init__()
+        self.name = f"PyTorch with {'flash-attn' if flash else 'SDPA'}{' and graphs' if recorder else ''}"
+        self.device = device
+        self.dtype = self.activation_dtype = dtype
+        self.block_size = FLASH_BLOCK_SIZE if flash else BLOCK_SIZE
+        self.flash = flash
+        self.recorder = recorder
+
+    def linear(
+        self,
+        pieces: Iterable[Tensor],
+        outputs: int,
+        inputs: int,
+        *,
+        norm: Norm | None = None,
+        bias: Tensor | None = None,
+        gated: bool = False,
+    ) -> Linear:
+        weight = fill(self.zeros(outputs, inputs, dtype=self.dtype), pieces)
+        return TorchLinear(weight, norm, None if bias is None else bias.to(weight), gated)
+
+    def cache(self, spec: ModelSpec, layers: int, blocks: int) -> Cache:
+        return (FlashCache if self.flash else SdpaCache)(self, spec, layers, blocks)
+
+    def experts(self, spec: ModelSpec, weights: Iterable[ExpertWeights]) -> RoutedExperts:
+        if self.recorder:
+            return StackedExperts(spec, *stack_experts(self, spec, weights))
+        return GroupedExperts.load(self, spec, weights)
+
+    def recurrent_cache(self, spec: ModelSpec, layers: int, size: CacheSize) -> RecurrentCache:
+        return TorchRecurrentCache(self, spec, layers, size)
+
+    @cached_property
+    def sampler(self) -> SamplerKernels:
+        return TorchSampler()

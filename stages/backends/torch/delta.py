@@ -1,0 +1,146 @@
+"""The gated delta net in PyTorch. Each segment is solved as one chunk, from its settled state through the ring."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from spd.stages.backends.interface import Backend, DeltaLayer, RecurrentCache, Shapes
+from spd.stages.backends.progress import Progress, Replay, ring_size
+from spd.stages.packet import CacheSize, Ints, Packet
+from spd.stages.spec import ModelSpec
+
+CHUNK = 64
+
+
+def delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, kept: Tensor
+) -> tuple[Tensor, Tensor]:
+    """T steps of  S <- decay S;  S <- S + k (beta (v - k S));  y = q S,  solved at once.
+
+    q, k, v: [batch, heads, T, dim]. log_decay, beta: [batch, heads, T, 1]. state: [batch, heads, key dim,
+    value dim]. Returns every y, and the state after the leading steps that `kept` [batch, 1, T, 1] marks.
+    """
+    total = log_decay.cumsum(-2)
+    between = (total - total.mT).clamp(max=0).exp().tril()  # decay from step j to step i
+    since_start = total.exp()
+    updates = torch.linalg.solve_triangular(
+        beta * between * (k @ k.mT), beta * (v - since_start * (k @ state)), upper=False, unitriangular=True
+    )
+    y = since_start * (q @ state) + (between * (q @ k.mT)) @ updates
+    end = (log_decay * kept).sum(-2, keepdim=True)
+    return y, end.exp() * state + (k * (end - total).clamp(max=0).exp() * kept).mT @ updates
+
+
+class TorchRecurrentCache(RecurrentCache):
+    """Short segments fit the ring, and run as one batch. Long ones are prefill chunks, all of them committed."""
+
+    def __init__(self, backend: Backend, spec: ModelSpec, layers: int, size: CacheSize) -> None:
+        self._spec, self._progress, self._lookahead = spec, Progress(size), size.lookahead
+        self._ring_size, self._long = ring_size(spec, size.lookahead), list[Replay]()
+        heads, width = spec.delta_value_heads, spec.delta_channels + 2 * spec.delta_value_heads
+        self._rings = backend.zeros(layers, size.states * self._ring_size, width, dtype=backend.activation_dtype)
+        state = (heads, spec.delta_key_dim, spec.delta_value_dim)
+        self._states = backend.zeros(layers, size.states, *state, dtype=backend.precise_dtype)
+        self.fused: Callable[..., Any] | None = None
+        if backend.device.type == "cuda" and backend.dtype.itemsize == 2 and find_spec("fla"):
+            from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+            self.fused = chunk_gated_delta_rule
+
+    def shapes(self, rows: int) -> Shapes:
+        return {"delta_rows": (rows, 3), "delta_segments": (rows, 3), "delta_steps": (self._lookahead,)}
+
+    def advance(self, packet: Packet) -> dict[str, Ints]:
+        rows = np.zeros((packet.size, 3), np.int64)  # ring entry, short segment, step in it
+        short: list[tuple[int, int, int]] = []  # state, settled positions, newly settled ones
+        self._long, steps = [], 1
+        for replay in self._progress.advance(packet):
+            first, count, state, start, settled, keep = replay
+            if start + count - settled > self._lookahead:
+                self._long.append(replay)
+                continue
+            positions = np.arange(start, start + count)
+            rows[first : first + count, 0] = state * self._ring_size + positions % self._ring_size
+            rows[first : first + count, 1] = len(short)
+            rows[first : first + count, 2] = positions - settled
+            short.append((state, settled, keep - settled))
+            steps = max(steps, start + count - settled)
+        self.needs_eager = bool(self._long)
+        segments = np.array(short or [(0, 0, 0)])
+        # Only the length of delta_steps is read.
+        return {"delta_rows": rows, "delta_segments": segments, "delta_steps": np.zeros(steps, np.int64)}
+
+    def mix(self, layer: DeltaLayer, projected: Tensor, inputs: dict[str, Tensor]) -> Tensor:
+        ring = self._rings[layer.number]
+        mixed, gate = projected[:, : ring.shape[1]], projected[:, ring.shape[1] :]
+        entry, segment, step = inputs["delta_rows"].unbind(1)
+        ring.index_copy_(0, entry, mixed)
+        y = self._run_short(layer, inputs["delta_segments"], len(inputs["delta_steps"]))[segment, :, step]
+        for replay in self._long:
+            rows = slice(replay.first_row, replay.first_row + replay.rows)
+            y[rows] = self._run_long(layer, replay, mixed[rows])
+        return (layer.norm(y).flatten(1) * F.silu(gate.to(y.dtype))).to(projected.dtype)
+
+    def _recall(self, layer: DeltaLayer, state: Tensor | int, positions: Tensor) -> Tensor:
+        """Inputs from the ring. The convolution sees zeros before position 0."""
+        recalled = self._rings[layer.number][state * self._ring_size + positions % self._ring_size]
+        return recalled.masked_fill((positions < 0)[..., None], 0)
+
+    def _steps(self, layer: DeltaLayer, mixed: Tensor) -> list[Tensor]:
+        """[batch, history + T, inputs] -> q, k, v, log decay and beta, as `delta_rule` takes them."""
+        spec, heads = self._spec, self._spec.delta_value_heads
+        values = heads * spec.delta_value_dim
+        qkv, b, a = mixed.to(self._states.dtype).split([spec.delta_channels, heads, heads], -1)
+        qkv = F.silu((qkv.unfold(1, spec.delta_kernel, 1) * layer.convolution).sum(-1))
+        qk = qkv[..., :-values].unflatten(-1, (2, spec.delta_key_heads, 1, -1))
+        qk = qk * (qk.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+        q, k = qk.expand(-1, -1, -1, -1, heads // spec.delta_key_heads, -1).flatten(3, 4).unbind(2)
+        v = qkv[..., -values:].unflatten(-1, (heads, -1))
+        b, a = (x[:, spec.delta_kernel - 1 :] for x in (b, a))
+        log_decay = layer.rate * F.softplus(a + layer.step_bias)
+        steps = (q * spec.delta_key_dim**-0.5, k, v, log_decay[..., None], b.sigmoid()[..., None])
+        return [x.transpose(1, 2) for x in steps]
+
+    def _run_short(self, layer: DeltaLayer, segments: Tensor, length: int) -> Tensor:
+        """-> [segments, heads, length, value dim]"""
+        states, (state, settled, newly_settled) = self._states[layer.number], segments.unbind(1)
+        offsets = torch.arange(1 - self._spec.delta_kernel, length, device=segments.device)
+        steps = self._steps(layer, self._recall(layer, state[:, None], settled[:, None] + offsets))
+        before = states[state].masked_fill((settled == 0)[:, None, None, None], 0)
+        kept = (offsets[-length:] < newly_settled[:, None])[:, None, :, None]
+        q, k, v, log_decay, beta = steps
+        y, after = delta_rule(q, k, v, log_decay, beta, before, kept)
+        states.index_copy_(0, state, after)
+        return y
+
+    def _run_long(self, layer: DeltaLayer, replay: Replay, mixed: Tensor) -> Tensor:
+        """-> [rows, heads, value dim]"""
+        ring, states, size = self._rings[layer.number], self._states[layer.number], self._ring_size
+        start, end = replay.position, replay.position + replay.rows
+        earlier = torch.arange(replay.settled + 1 - self._spec.delta_kernel, start, device=mixed.device)
+        steps = self._steps(layer, torch.cat([self._recall(layer, replay.state, earlier), mixed])[None])
+        latest = torch.arange(max(start, end - size), end, device=mixed.device)
+        ring[replay.state * size + latest % size] = mixed[-len(latest) :]
+
+        state = states[replay.state, None]
+        state = state if replay.settled else torch.zeros_like(state)
+        if self.fused:
+            q, k, v, log_decay, beta = (x.transpose(1, 2).contiguous() for x in steps)
+            q, k, v, beta = (x.to(mixed.dtype) for x in (q, k, v, beta))
+            y, state = self.fused(
+                q, k, v, g=log_decay[..., 0], beta=beta[..., 0], scale=1.0, initial_state=state,
+                output_final_state=True,
+            )  # fmt: skip
+        else:
+            outputs = []
+            for q, k, v, log_decay, beta in zip(*(x.split(CHUNK, 2) for x in steps), strict=True):
+                y, state = delta_rule(q, k, v, log_decay, beta, state, torch.ones_like(beta))
+                outputs.append(y)
+            y = torch.cat(outputs, 2).transpose(1, 2)
+        states[replay.state] = state[0]
+        return y[0, -len(mixed) :].to(states.dtype)

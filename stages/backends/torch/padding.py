@@ -1,0 +1,49 @@
+"""A packet as arrays of fixed shapes, a line for each row, which is what PyTorch's operations need in a graph."""
+
+from collections.abc import Callable
+from math import ceil
+
+import numpy as np
+from torch import Tensor
+
+from spd.stages.backends.graphs import PaddedArrays
+from spd.stages.backends.interface import Bucket, Shapes, View
+from spd.stages.packet import HORIZON, POSITION, SLOT, TABLE_START, TAIL_LENGTH, TAIL_START, Ints, Packet
+
+
+def ragged(values: Ints, starts: Ints, width: int) -> Ints:
+    """`width` values from each start. Those past a row's own length belong to others, and are never visible."""
+    return values.take(starts[:, None] + np.arange(width), mode="clip")
+
+
+class PaddedBucket(Bucket):
+    """Holds packets of up to `rows` rows and `context` positions. With a `tail`, only packets that have tails."""
+
+    def __init__(
+        self, rows: int, context: int, tail: int, block_size: int, view: Callable[[dict[str, Tensor]], View]
+    ) -> None:
+        shapes: Shapes = dict.fromkeys(("positions", "horizons", "slots", "tail_lengths"), (rows,))
+        self._arrays = PaddedArrays(shapes | {"tables": (rows, ceil(context / block_size)), "tails": (rows, tail)})
+        self.rows, self.words, self.tail = rows, self._arrays.words, tail
+        self._context, self._block_size, self._view = context, block_size, view
+
+    def holds(self, packet: Packet) -> bool:
+        if packet.size > self.rows or (len(packet.tails) > 0) != (self.tail > 0):
+            return False
+        return packet.rows[:, HORIZON].max() < self._context and packet.rows[:, TAIL_LENGTH].max() <= self.tail
+
+    def write(self, packet: Packet, words: Ints) -> int:
+        rows = packet.rows
+        arrays = {
+            "positions": rows[:, POSITION],
+            "horizons": rows[:, HORIZON],
+            "slots": rows[:, SLOT],
+            "tail_lengths": rows[:, TAIL_LENGTH],
+            "tables": ragged(packet.tables, rows[:, TABLE_START], rows[:, HORIZON].max() // self._block_size + 1),
+            "tails": ragged(packet.tails, rows[:, TAIL_START], rows[:, TAIL_LENGTH].max()),
+        }
+        self._arrays.write(arrays, words)
+        return self.words
+
+    def view(self, words: Tensor) -> View:
+        return self._view(self._arrays.views(words))

@@ -1,0 +1,134 @@
+"""Builds a stage's parts on the Triton kernels, each after a check on the user's own card.
+
+A kernel that fails its check is replaced by PyTorch's, with a warning, and the others stay. Both use one
+layout of blocks, so ranks need not agree on it.
+"""
+
+import logging
+from collections.abc import Callable, Iterable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from spd.stages.backends.interface import Cache, ExpertWeights, Linear, Norm, Recorder, RecurrentCache, RoutedExperts
+from spd.stages.backends.sampler import SamplerKernels
+from spd.stages.backends.torch.backend import TorchBackend
+from spd.stages.backends.torch.experts import stack_experts
+from spd.stages.backends.torch.linear import fill
+from spd.stages.backends.triton.cache import TritonCache
+from spd.stages.backends.triton.card import Card
+from spd.stages.backends.triton.delta import TritonRecurrentCache
+from spd.stages.backends.triton.experts import TritonExperts
+from spd.stages.backends.triton.linear import TritonLinear
+from spd.stages.backends.triton.norm import TritonNorm
+from spd.stages.backends.triton.sampler import TritonSampler
+from spd.stages.backends.triton.tiles import INTERPRETED, Tiling
+from spd.stages.backends.triton.tuning import Tuner
+from spd.stages.packet import CacheSize
+from spd.stages.spec import ModelSpec
+
+log = logging.getLogger(__name__)
+
+UNTUNED: Tiling = {1: INTERPRETED}
+
+
+class TritonBackend(TorchBackend):
+    def __init__(self, card: Card, dtype: torch.dtype, recorder: Recorder | None = None, checked: bool = True) -> None:
+        """`checked` is off under the interpreter, which would take minutes."""
+        super().__init__(card.device, dtype, recorder=recorder)
+        self.name = f"Triton kernels{' and graphs' if recorder else ''}{'' if checked else ', interpreted'}"
+        self.card, self._tuner = card, Tuner(card, dtype) if checked else None
+        self.failed: list[str] = []  # the kernels that PyTorch stands in for
+        self._outcomes: dict[str, Tiling | None] = {}
+
+    def linear(
+        self,
+        pieces: Iterable[Tensor],
+        outputs: int,
+        inputs: int,
+        *,
+        norm: Norm | None = None,
+        bias: Tensor | None = None,
+        gated: bool = False,
+    ) -> Linear:
+        name = f"{'gated ' * gated}linear kernel for {outputs} x {inputs}"
+        tiling = self._prove(name, lambda tuner: tuner.linear(name, outputs, inputs, gated))
+        if tiling is None:
+            return super().linear(pieces, outputs, inputs, norm=norm, bias=bias, gated=gated)
+        weight = fill(self.zeros(outputs, inputs, dtype=self.dtype), pieces)
+        return TritonLinear(
+            weight, norm, None if bias is None else bias.to(weight, copy=True), gated, self.card, tiling
+        )
+
+    def norm(self, weight: Tensor, eps: float, offset: float = 0.0) -> Norm:
+        plain = super().norm(weight, eps, offset)
+        size, dtype = len(weight), plain.weight.dtype
+        passed = self._prove(f"norm kernel for {size} gains in {dtype}", lambda tuner: tuner.norm(size, dtype))
+        return TritonNorm(plain.weight, eps, self.card) if passed else plain
+
+    def cache(self, spec: ModelSpec, layers: int, blocks: int) -> Cache:
+        name = f"attention kernel for {spec.heads} heads and {spec.kv_heads} kv heads of {spec.head_dim}"
+        name += f", {2 * len(spec.rotary_frequencies)} rotated{', normalised' * spec.qk_norm}"
+        if self._prove(name, lambda tuner: tuner.attention(spec)):
+            return TritonCache(self, self.card, spec, layers, blocks)
+        return super().cache(spec, layers, blocks)
+
+    def experts(self, spec: ModelSpec, weights: Iterable[ExpertWeights]) -> RoutedExperts:
+        name = f"experts kernel for {spec.active_experts} of {spec.experts}, {spec.expert_size} x {spec.hidden_size}"
+        if tiling := self._prove(name, lambda tuner: tuner.experts(name, spec)):
+            return TritonExperts(spec, *stack_experts(self, spec, weights), self.card, tiling)
+        return super().experts(spec, weights)
+
+    def recurrent_cache(self, spec: ModelSpec, layers: int, size: CacheSize) -> RecurrentCache:
+        name = f"delta net kernel for {spec.delta_value_heads} heads of {spec.delta_key_dim} x {spec.delta_value_dim}"
+        if self._prove(name, lambda tuner: tuner.delta_net(spec)):
+            return TritonRecurrentCache(self, self.card, spec, layers, size)
+        return super().recurrent_cache(spec, layers, size)
+
+    @cached_property
+    def sampler(self) -> SamplerKernels:
+        return TritonSampler(self.card) if self._prove("sampler kernel", Tuner.sampler) else super().sampler
+
+    def _prove(self, name: str, check: Callable[[Tuner], Tiling | None]) -> Tiling | None:
+        """None if the check fails. Otherwise the tiles that it chose, if the kernel has any."""
+        if self._tuner is None:
+            return UNTUNED
+        if not self._outcomes:
+            log.info(
+                "Checking the Triton kernels against PyTorch on %s. The first start compiles them.", self.card.name
+            )
+            self._try_early_launch(self._tuner)
+        if name not in self._outcomes:
+            try:
+                self._outcomes[name] = check(self._tuner) or UNTUNED
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # a wrong result, or any of the compiler's errors
+                self._fall_back(name, error)
+        return self._outcomes[name]
+
+    def _try_early_launch(self, tuner: Tuner) -> None:
+        if self.card.can_launch_early and self.recorder:
+            try:
+                self.card.early = tuner.early_launch(self.recorder)
+            except Exception as error:
+                log.warning("Early launch of the Triton kernels failed its check (%s), so it is off.", _summary(error))
+
+    def _fall_back(self, name: str, error: Exception) -> None:
+        try:
+            self.zeros(1, dtype=self.dtype).item()
+        except RuntimeError:  # after a bad address, CUDA refuses all further work
+            raise RuntimeError(f"The Triton {name} crashed the GPU in its check. Use kernels=torch.") from error
+        log.warning(
+            "The Triton %s failed its check (%s). PyTorch's takes its place, so near-ties may depend on the batch.",
+            name, _summary(error),
+        )  # fmt: skip
+        self.name += "" if self.failed else ", partly replaced by PyTorch"
+        self.failed.append(name)
+        self._outcomes[name] = None
+
+
+def _summary(error: Exception) -> str:
+    """A compiler's message quotes the source first, and says what is wrong in its last line."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[-1]

@@ -1,0 +1,41 @@
+"""What the kernels share: the names of their argument types, the packet's layout, and early launch."""
+
+from typing import TypeAlias
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from spd.stages import packet
+
+# Inside a kernel all three are tensors. The names only tell the reader what to expect.
+Pointer: TypeAlias = tl.tensor
+Scalar: TypeAlias = tl.tensor
+Block: TypeAlias = tl.tensor
+
+HEADER, COLUMNS = tl.constexpr(packet.HEADER), tl.constexpr(packet.COLUMNS)
+TABLES_AT, TAILS_AT = tl.constexpr(3), tl.constexpr(4)  # header words; word 0 is the number of rows
+POSITION, SLOT, HORIZON = tl.constexpr(packet.POSITION), tl.constexpr(packet.SLOT), tl.constexpr(packet.HORIZON)
+TABLE_START, TAIL_START = tl.constexpr(packet.TABLE_START), tl.constexpr(packet.TAIL_START)
+TAIL_LENGTH = tl.constexpr(packet.TAIL_LENGTH)
+
+INFINITY = tl.constexpr(float("inf"))
+LARGEST = tl.constexpr(3e38)  # about float32's largest finite value
+
+
+@triton.jit
+def column(data: Pointer, rows: Block, valid: Block, COLUMN: tl.constexpr) -> Block:
+    """One column of a packet's rows, and 0 where they are not valid."""
+    return tl.load(data + HEADER + rows * COLUMNS + COLUMN, valid, 0)
+
+
+@triton.jit
+def await_inputs(EARLY: tl.constexpr) -> None:
+    """Every program calls this before it touches anything but weights.
+
+    With programmatic dependent launch (EARLY), a kernel starts while the one before it still runs, which
+    hides the time between launches. It must then wait here for that kernel's results.
+    """
+    if EARLY:
+        gdc_launch_dependents()
+        gdc_wait()

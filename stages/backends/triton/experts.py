@@ -1,0 +1,177 @@
+"""Routed experts. Rows are grouped by expert on the device, so no weight is copied and the host never waits.
+
+A *choice* is one of a row's active experts, and is numbered row x ACTIVE + its rank.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from spd.stages.backends.interface import RoutedExperts
+from spd.stages.backends.triton.card import Card, aligned, per_program
+from spd.stages.backends.triton.common import INFINITY, LARGEST, Pointer, Scalar, await_inputs
+from spd.stages.backends.triton.linear import activate, product, weight_rows
+from spd.stages.backends.triton.tiles import Tiling, tile_for
+from spd.stages.spec import ModelSpec
+
+
+@triton.jit(do_not_specialize=["count"])
+def route(
+    logits: Pointer,
+    chosen: Pointer,
+    shares: Pointer,
+    count: Scalar,
+    EXPERTS: tl.constexpr,
+    PADDED: tl.constexpr,
+    ACTIVE: tl.constexpr,
+    NORMALISE: tl.constexpr,
+    ROWS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """Each choice's expert, and its share of the softmax. Among equal logits, the first expert comes first."""
+    await_inputs(EARLY)
+    rows, experts = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, PADDED)[None, :]
+    given = tl.load(logits + rows[:, None] * EXPERTS + experts, (rows < count)[:, None] & (experts < EXPERTS), 0.0)
+    scores = tl.where(experts < EXPERTS, given.to(tl.float32), -INFINITY)
+    weights = tl.exp(scores - tl.max(scores, 1)[:, None])
+    # Even NaN must choose experts that exist. It still reaches the row's result, through the weights.
+    order = tl.where(scores > -LARGEST, scores, tl.where(experts < EXPERTS, -LARGEST, -INFINITY))
+    ranks = tl.full((ROWS, PADDED), ACTIVE, tl.int32)
+    for rank in range(ACTIVE):
+        is_best = experts == tl.argmax(order, 1)[:, None]
+        ranks, order = tl.where(is_best, rank, ranks), tl.where(is_best, -INFINITY, order)
+    if NORMALISE:
+        weights = tl.where(ranks < ACTIVE, weights, 0.0)
+    choices, is_chosen = rows[:, None] * ACTIVE + ranks, (rows < count)[:, None] & (ranks < ACTIVE)
+    tl.store(chosen + choices, experts, is_chosen)
+    tl.store(shares + choices, weights / tl.sum(weights, 1)[:, None], is_chosen)
+
+
+@triton.jit(do_not_specialize=["choices", "count"])
+def group_by_expert(
+    chosen: Pointer, members: Pointer, sizes: Pointer, choices: Scalar, count: Scalar, EARLY: tl.constexpr
+) -> None:
+    """A program lists the choices of one expert, in `members`, [experts, count]."""
+    await_inputs(EARLY)
+    expert, size = tl.program_id(0), 0
+    for start in range(0, choices, 1024):
+        numbers = start + tl.arange(0, 1024)
+        own = tl.load(chosen + numbers, numbers < choices, -1) == expert
+        tl.store(members + expert * count + size + tl.cumsum(own.to(tl.int32), 0) - 1, numbers, own)
+        size += tl.sum(own.to(tl.int32), 0)
+    tl.store(sizes + expert, size)
+
+
+@triton.jit(do_not_specialize=["count"])
+def expert_linear(
+    x: Pointer,
+    weights: Pointer,
+    members: Pointer,
+    sizes: Pointer,
+    y: Pointer,
+    count: Scalar,
+    width: Scalar,
+    inputs: Scalar,
+    EXPERTS: tl.constexpr,
+    PADDED: tl.constexpr,
+    ACTIVE: tl.constexpr,
+    ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    STEP: tl.constexpr,
+    EVEN: tl.constexpr,
+    GATED: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """-> [choices, width]. The gated map reads x by row, and the other by choice.
+
+    The experts' tiles of choices are numbered one after the other, and the grid has room for the most there can be.
+    """
+    await_inputs(EARLY)
+    experts = tl.arange(0, PADDED)
+    tiles = tl.cdiv(tl.load(sizes + experts, experts < EXPERTS, 0), ROWS)
+    is_earlier = tl.cumsum(tiles, 0) <= tl.program_id(0)
+    expert = tl.sum(is_earlier.to(tl.int32), 0)
+    if expert < EXPERTS:
+        places = (tl.program_id(0) - tl.sum(tl.where(is_earlier, tiles, 0), 0)) * ROWS + tl.arange(0, ROWS)
+        valid = places < tl.load(sizes + expert)
+        choices = tl.load(members + expert * count + places, valid, 0).to(tl.int64)
+        rows = choices // ACTIVE if GATED else choices
+        outputs = expert * width * (2 if GATED else 1) + weight_rows(width, OUTPUTS, GATED)
+        total = product(weights + outputs * inputs, x + rows * inputs, valid, inputs, STEP, EVEN)
+        results, columns = activate(total, GATED)
+        tl.store(y + choices[:, None] * width + columns[None, :], results, valid[:, None] & (columns < width)[None, :])
+
+
+@triton.jit(do_not_specialize=["count"])
+def combine(
+    outputs: Pointer,
+    shares: Pointer,
+    y: Pointer,
+    count: Scalar,
+    WIDTH: tl.constexpr,
+    ACTIVE: tl.constexpr,
+    ELEMENTS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """Adds up each row's choices, best first: [choices, WIDTH] -> [count, WIDTH]"""
+    await_inputs(EARLY)
+    places = tl.program_id(0).to(tl.int64) * ELEMENTS + tl.arange(0, ELEMENTS)
+    rows, columns = places // WIDTH, places % WIDTH
+    total = tl.zeros((ELEMENTS,), tl.float32)
+    for rank in tl.static_range(ACTIVE):
+        choices = rows * ACTIVE + rank
+        output = tl.load(outputs + choices * WIDTH + columns, rows < count, 0.0).to(tl.float32)
+        total += output * tl.load(shares + choices, rows < count, 0.0)
+    tl.store(y + places, total, rows < count)
+
+
+@dataclass
+class TritonExperts(RoutedExperts):
+    spec: ModelSpec
+    gate_up: Tensor  # [experts, 2 size, hidden]
+    down: Tensor  # [experts, hidden, size]
+    card: Card
+    tiling: Tiling
+
+    def __call__(self, x: Tensor, router_logits: Tensor) -> Tensor:
+        spec, count, x = self.spec, len(x), aligned(x)
+        choices, padded = count * spec.active_experts, triton.next_power_of_2(spec.experts)
+        chosen, shares = x.new_empty(choices, dtype=torch.int32), x.new_empty(choices, dtype=torch.float32)
+        each = per_program(padded, 512)
+        fixed = spec.experts, padded, spec.active_experts, spec.normalise_experts, each
+        self.card.launch(route, (triton.cdiv(count, each),), aligned(router_logits), chosen, shares, count, *fixed)
+
+        members, sizes = chosen.new_empty(spec.experts, count), chosen.new_empty(spec.experts)
+        self.card.launch(group_by_expert, (spec.experts,), chosen, members, sizes, choices, count)
+        inner = self._linear(x, self.gate_up, members, sizes, gated=True)
+        outputs = self._linear(inner, self.down, members, sizes, gated=False)
+
+        y, fixed_sum = torch.empty_like(x), (spec.hidden_size, spec.active_experts, 1024)
+        self.card.launch(combine, (triton.cdiv(y.numel(), 1024),), outputs, shares, y, count, *fixed_sum)
+        return y
+
+    def _linear(self, x: Tensor, weights: Tensor, members: Tensor, sizes: Tensor, gated: bool) -> Tensor:
+        (experts, outputs, inputs), count, active = weights.shape, members.shape[1], self.spec.active_experts
+        tile, choices, width = tile_for(self.tiling, count), count * active, outputs // (1 + gated)
+        y = x.new_empty(choices, width)
+        most_tiles = min(choices, (choices + experts * (tile.rows - 1)) // tile.rows)
+        grid = most_tiles, triton.cdiv(outputs, tile.outputs)
+        arguments = (
+            x,
+            weights,
+            members,
+            sizes,
+            y,
+            count,
+            width,
+            inputs,
+            experts,
+            triton.next_power_of_2(experts),
+            active,
+        )
+        fixed = tile.rows, tile.outputs, tile.inputs, inputs % tile.inputs == 0, gated
+        self.card.launch(expert_linear, grid, *arguments, *fixed, warps=tile.warps, stages=tile.stages)
+        return y

@@ -1,0 +1,47 @@
+"""RMS norm."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from spd.stages.backends.interface import Norm
+from spd.stages.backends.triton.card import Card, aligned, per_program
+from spd.stages.backends.triton.common import Pointer, Scalar, await_inputs
+
+
+@triton.jit(do_not_specialize=["count"])
+def rms_norm(
+    x: Pointer,
+    gain: Pointer,
+    y: Pointer,
+    count: Scalar,
+    eps: Scalar,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    ROWS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    await_inputs(EARLY)
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, PADDED)[None, :]
+    inside = (rows < count) & (columns < SIZE)
+    values = tl.load(x + rows * SIZE + columns, inside, 0.0).to(tl.float32)
+    gains = tl.load(gain + columns, columns < SIZE, 0.0).to(tl.float32)
+    factor = tl.rsqrt(tl.sum(values * values, 1) / SIZE + eps)
+    tl.store(y + rows * SIZE + columns, values * factor[:, None] * gains, inside)
+
+
+@dataclass
+class TritonNorm(Norm):
+    card: Card
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x, size = aligned(x), x.shape[-1]
+        y, count, padded = torch.empty_like(x), x.numel() // size, triton.next_power_of_2(size)
+        rows = per_program(padded, 2048)
+        grid, warps = (triton.cdiv(count, rows),), 4 if padded <= 2048 else 8
+        self.card.launch(rms_norm, grid, x, self.weight, y, count, self.eps, size, padded, rows, warps=warps)
+        return y

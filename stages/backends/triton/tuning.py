@@ -1,0 +1,141 @@
+"""Chooses, by timing on the user's card, among ways to launch that give the same bits. The choices are cached."""
+
+import json
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, cached_property, partial
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from tqdm import tqdm
+from triton.runtime.cache import get_cache_manager
+from triton.runtime.errors import OutOfResources
+
+from spd.stages.backends.interface import Recorder
+from spd.stages.backends.torch.experts import StackedExperts
+from spd.stages.backends.torch.linear import TorchLinear
+from spd.stages.backends.triton import tiles
+from spd.stages.backends.triton.checks import Checks, require_close, require_same
+from spd.stages.backends.triton.experts import TritonExperts
+from spd.stages.backends.triton.linear import TritonLinear
+from spd.stages.backends.triton.norm import TritonNorm
+from spd.stages.backends.triton.tiles import Tile, Tiling
+from spd.stages.spec import ModelSpec
+
+log = logging.getLogger(__name__)
+
+CHAIN_WIDTH, CHAIN_LENGTH = 4096, 8  # of the maps on which early launch is tried
+
+Product = Callable[[Tile, slice], Tensor]  # runs some rows of fixed inputs with a tile
+
+
+class Choices:
+    """They lie in Triton's own cache, under a key that covers the card, the libraries and these sources.
+
+    So no other version of them ever reads a file, and one that is lost or damaged costs only the time to tune again.
+    """
+
+    def __init__(self, card: str, dtype: torch.dtype) -> None:
+        sources = [path.read_text() for path in sorted(Path(__file__).parent.glob("*.py"))]
+        self._folder = get_cache_manager(_digest([card, str(dtype), torch.__version__, triton.__version__, sources]))
+
+    def read(self, name: str) -> Any:
+        with suppress(OSError, ValueError):
+            if path := self._folder.get_file(f"{_digest(name)}.json"):
+                return json.loads(Path(path).read_text())
+        return None
+
+    def write(self, name: str, choice: Any) -> None:
+        self._folder.put(json.dumps(choice), f"{_digest(name)}.json")
+
+
+def _digest(value: Any) -> str:
+    return sha256(json.dumps(value).encode()).hexdigest()
+
+
+class Tuner(Checks):
+    """The checks of the kernels that have tiles. Those also choose the tiles."""
+
+    @cached_property
+    def _choices(self) -> Choices:
+        return Choices(self.card.name, self.dtype)
+
+    def linear(self, name: str, outputs: int, inputs: int, gated: bool) -> Tiling:
+        count, weight = tiles.ROW_BUCKETS[-1], self.random(outputs, inputs, seed=0, scale=inputs**-0.5)
+        x, residual = self.random(count, inputs, seed=1), self.random(count, outputs // (1 + gated), seed=2)
+        bias = self.random(outputs, seed=3)
+
+        def run(tile: Tile, rows: slice) -> Tensor:
+            return TritonLinear(weight, None, bias, gated, self.card, {count: tile})(x[rows], residual[rows])
+
+        return self._tile(name, run, TorchLinear(weight, None, bias, gated)(x, residual), 1.0)
+
+    def experts(self, name: str, spec: ModelSpec) -> Tiling:
+        count, size, hidden = tiles.ROW_BUCKETS[-1], spec.expert_size, spec.hidden_size
+        gate_up = self.random(spec.experts, 2 * size, hidden, seed=0, scale=hidden**-0.5)
+        down, x = self.random(spec.experts, hidden, size, seed=1, scale=size**-0.5), self.random(count, hidden, seed=2)
+        # No logit ties with those that are chosen, since PyTorch may break a tie either way.
+        ranks = self.random(count, spec.experts, seed=3).argsort(1)
+        logits = (ranks * -0.25).to(self.dtype)
+
+        def run(tile: Tile, rows: slice) -> Tensor:
+            return TritonExperts(spec, gate_up, down, self.card, {count: tile})(x[rows], logits[rows])
+
+        share = 2 * spec.active_experts / spec.experts  # twice the average, as some experts are always busier
+        return self._tile(name, run, StackedExperts(spec, gate_up, down)(x, logits), min(1.0, share))
+
+    def early_launch(self, recorder: Recorder) -> bool:
+        """Whether a graph of norms and linear maps is faster with it, and gives the same bits."""
+        if (known := self._choices.read("early launch")) is not None:
+            return bool(known)
+        card, x = self.card, self.random(1, CHAIN_WIDTH, seed=0)
+        norm = TritonNorm(torch.ones_like(x[0]), 1e-5, card)
+        tiling = {1: tiles.candidates(self.dtype, card.shared_memory)[tiles.ROW_BUCKETS[0]][0]}
+        weights = [self.random(CHAIN_WIDTH, CHAIN_WIDTH, seed=i, scale=CHAIN_WIDTH**-0.5) for i in range(CHAIN_LENGTH)]
+
+        def chain() -> Tensor:
+            y = x
+            for weight in weights:
+                y = TritonLinear(weight, norm, None, False, card, tiling)(y, y)
+            return y
+
+        seconds, results = [], []
+        try:
+            for card.early in (False, True):
+                replay = recorder(chain)
+                seconds.append(card.seconds(replay))
+                results.append(replay().clone())
+        finally:
+            card.early = False
+        require_same(results[1], results[0], "with it")
+        self._choices.write("early launch", seconds[1] < seconds[0])
+        return seconds[1] < seconds[0]
+
+    def _tile(self, name: str, run: Product, expected: Tensor, share: float) -> Tiling:
+        candidates = tiles.candidates(self.dtype, self.card.shared_memory, share)
+        standard = candidates[tiles.ROW_BUCKETS[0]][0]
+        right = run(standard, slice(None))
+        require_close(right, expected, self.dtype)
+        require_same(run(standard, slice(-1, None)), right[-1:], "alone than in a batch")
+
+        @cache
+        def agrees(tile: Tile) -> bool:
+            try:
+                return torch.equal(run(tile, slice(None)), right)
+            except OutOfResources:
+                return False
+
+        if (stored := self._choices.read(name)) and all(agrees(Tile(*tile)) for _, tile in stored):
+            return {bucket: Tile(*tile) for bucket, tile in stored}
+        log.info("Tuning the %s for this card. Later starts will skip this.", name)
+        tiling = {}
+        for bucket, options in tqdm(candidates.items(), f"tuning the {name}", leave=False, disable=None):
+            usable = list(filter(agrees, options)) or [standard]
+            tiling[bucket] = min(usable, key=lambda tile: self.card.seconds(partial(run, tile, slice(bucket))))
+        self._choices.write(name, list(tiling.items()))
+        return tiling

@@ -1,0 +1,91 @@
+"""What goes into the KV cache: a packet's rotated keys with their values, and its moves."""
+
+import triton
+import triton.language as tl
+
+from spd.stages.backends.triton.common import POSITION, SLOT, Pointer, Scalar, await_inputs, column
+
+
+@triton.jit
+def rotations(
+    data: Pointer,
+    frequencies: Pointer,
+    turns: Pointer,
+    scale: Scalar,
+    PAIRS: tl.constexpr,
+    PADDED: tl.constexpr,
+    ROWS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """Once for all layers: the scaled cos and sin of each row's angles, into `turns`, [rows, 2, PAIRS]."""
+    await_inputs(EARLY)
+    rows, pairs = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
+    valid = rows < tl.load(data)
+    angles = column(data, rows, valid, POSITION).to(tl.float32) * tl.load(frequencies + pairs, pairs < PAIRS, 0.0)
+    places, inside = turns + rows * 2 * PAIRS + pairs, valid & (pairs < PAIRS)
+    tl.store(places, tl.cos(angles) * scale, inside)
+    tl.store(places + PAIRS, tl.sin(angles) * scale, inside)
+
+
+@triton.jit
+def rotate_and_store(
+    data: Pointer,
+    qkv: Pointer,
+    turns: Pointer,
+    q_gain: Pointer,
+    k_gain: Pointer,
+    q: Pointer,
+    keys: Pointer,
+    values: Pointer,
+    eps: Scalar,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+    PAIRS: tl.constexpr,
+    VECTORS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """A vector is one query or key head of one row. Its dimension j < PAIRS rotates with j + PAIRS."""
+    await_inputs(EARLY)
+    vectors, d = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)[:, None], tl.arange(0, PADDED)[None, :]
+    rows, heads = vectors // (HEADS + KV_HEADS), vectors % (HEADS + KV_HEADS)
+    valid = rows < tl.load(data)
+    inside, rotates = valid & (d < DIM), d < 2 * PAIRS
+    partners = tl.where(d < PAIRS, d + PAIRS, d - PAIRS)
+    source = qkv + (rows.to(tl.int64) * (HEADS + 2 * KV_HEADS) + heads) * DIM
+    x = tl.load(source + d, inside, 0.0).to(tl.float32)
+    other = tl.load(source + partners, valid & rotates, 0.0).to(tl.float32)
+    if q_gain is not None:
+        factor = tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None]
+        gain = tl.where(heads < HEADS, q_gain, k_gain)
+        x = x * factor * tl.load(gain + d, inside, 0.0).to(tl.float32)
+        other = other * factor * tl.load(gain + partners, valid & rotates, 0.0).to(tl.float32)
+    angles = turns + rows * 2 * PAIRS + tl.where(d < PAIRS, d, partners)
+    cos, sin = tl.load(angles, valid & rotates, 1.0), tl.load(angles + PAIRS, valid & rotates, 0.0)
+    x = x * cos + tl.where(d < PAIRS, -other, other) * sin
+
+    tl.store(q + (rows.to(tl.int64) * HEADS + heads) * DIM + d, x, inside & (heads < HEADS))
+    is_key = inside & (heads >= HEADS)
+    places = (column(data, rows, valid, SLOT).to(tl.int64) * KV_HEADS + heads - HEADS) * DIM + d
+    tl.store(keys + places, x, is_key)
+    tl.store(values + places, tl.load(source + KV_HEADS * DIM + d, is_key), is_key)
+
+
+@triton.jit(do_not_specialize=["count", "slots"])
+def move_entries(
+    entries: Pointer,
+    moves: Pointer,
+    count: Scalar,
+    slots: Scalar,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """A program has one layer's keys or values. It moves in order, so the later of two moves to one slot wins."""
+    await_inputs(EARLY)
+    columns = tl.arange(0, PADDED)
+    plane = entries + tl.program_id(0).to(tl.int64) * slots * WIDTH + columns
+    for move in range(count):
+        source, target = tl.load(moves + 2 * move), tl.load(moves + 2 * move + 1)
+        tl.store(plane + target * WIDTH, tl.load(plane + source * WIDTH, columns < WIDTH), columns < WIDTH)

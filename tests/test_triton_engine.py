@@ -1,0 +1,164 @@
+"""The engine on the Triton kernels, under the interpreter. Each tick takes a good part of a second."""
+
+import json
+from collections import Counter
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from spd import InputError, SamplingParams
+from spd.engine import assembly
+from spd.stages.backends.triton.backend import TritonBackend
+from spd.stages.backends.triton.interpreter import Interpreter
+from tests import doubles, models
+from tests.drafters import Oracle, local, scattered
+from tests.heads import random_arbitrator, random_flex, random_head, spy_on_logits
+from tests.processes import SPD, read_lines, run, write_lines
+
+TRITON = {"kernels": "triton", "dtype": "float32", "max_context": 48, "max_rows": 16}
+PROMPTS, TOKENS = [models.random_prompt(length, length) for length in (2, 19)], 7
+TWO_LAYERS = {"num_hidden_layers": 2}
+HYBRID = models.HYBRID | TWO_LAYERS | {"layer_types": ["linear_attention", "full_attention"]}
+SHAPES = {
+    "dense": {"model_type": "qwen2", **TWO_LAYERS},
+    "experts": {"model_type": "qwen3_moe", **models.EXPERTS, **TWO_LAYERS},
+    "hybrid": {"model_type": "qwen3_5_moe_text", **HYBRID, **models.EXPERTS, "shared_expert_intermediate_size": 16},
+}
+
+
+@pytest.fixture(scope="module")
+def dense(tmp_path_factory):
+    return models.save_model(tmp_path_factory.mktemp("dense"), **SHAPES["dense"])
+
+
+def oracle(answers, kind):
+    """A recurrent model drafts chains, and the others trees."""
+    pairs = zip(map(tuple, PROMPTS), answers, strict=True)
+    return Oracle(answers=dict(pairs), place=scattered, width=3, siblings=kind != "hybrid")
+
+
+def use_graphs(monkeypatch):
+    """Returns the list of graphs that get recorded."""
+    recordings = []
+
+    def record(function):
+        recordings.append(doubles.Recording(function))
+        return recordings[-1]
+
+    monkeypatch.setattr(
+        assembly, "make_backend", lambda _, __, dtype, ___: TritonBackend(Interpreter(), dtype, record, False)
+    )
+    return recordings
+
+
+@pytest.mark.parametrize("drafts", [False, True])
+@pytest.mark.parametrize("kind", SHAPES)
+def test_two_stages_give_transformers_tokens(tmp_path, kind, drafts):
+    model = models.save_model(tmp_path, **SHAPES[kind])
+    answers = [models.greedy(model, tuple(prompt), TOKENS) for prompt in PROMPTS]
+    with local(model, 2, oracle(answers, kind) if drafts else "none", **TRITON) as llm:
+        results = llm.generate(PROMPTS, SamplingParams(max_tokens=TOKENS))
+    assert [result.token_ids for result in results] == answers
+    assert all(result.stats["accepted"] >= 2 * drafts for result in results)
+
+
+@pytest.mark.parametrize("kind", SHAPES)
+def test_bfloat16_logprobs_are_bitwise_the_same_eagerly_alone_and_in_graphs_with_drafts(tmp_path, monkeypatch, kind):
+    model, engine = models.save_model(tmp_path, **SHAPES[kind]), TRITON | {"dtype": "bfloat16"}
+    settings = [
+        SamplingParams(max_tokens=TOKENS, logprobs=1, temperature=0.8, top_p=0.9, seed=1),
+        SamplingParams(max_tokens=TOKENS, logprobs=1, repetition_penalty=1.2),
+    ]
+    with local(model, max_batch=1, **engine | {"max_rows": 32}) as llm:
+        alone = llm.generate(PROMPTS, settings)
+    recordings = use_graphs(monkeypatch)
+    with local(model, 2, oracle([result.token_ids for result in alone], kind), **engine | {"max_rows": 8}) as llm:
+        monkeypatch.setattr(type(llm.pipeline.driver.stage.cache), "view", None)  # nothing may run eagerly
+        together = llm.generate(PROMPTS, settings)
+    assert [result.logprobs for result in together] == [result.logprobs for result in alone]
+    assert all(result.stats["accepted"] >= 2 for result in together)
+    assert len(recordings) == 2 * len([1, 2, 4, 8])
+
+
+def test_a_job_from_the_command_line(dense, tmp_path):
+    job = write_lines(tmp_path / "in.jsonl", [{"prompt_token_ids": PROMPTS[0], "max_tokens": 3}])
+    keys = [f"model={dense}", f"input={job}", f"output={tmp_path}/out.jsonl", "pipeline.stages=2", "speculation=none"]
+    done = run(*SPD, *keys, "device=cpu", "kernels=triton")
+    assert done.code == 0 and "Triton kernels, interpreted" in done.stderr, done.stderr
+    assert read_lines(tmp_path / "out.jsonl")[0]["token_ids"] == models.greedy(dense, tuple(PROMPTS[0]), 3)
+
+
+def test_float64_is_refused_by_name(dense):
+    with pytest.raises(InputError, match=r"kernels=triton cannot be used.*float64"):
+        local(dense, kernels="triton")
+
+
+@pytest.mark.parametrize("name", ["spd_qwen3", "spd_qwen35"])
+def test_the_first_cycles_of_the_recorded_runs(shared, name):
+    folder, cycles = shared / "fixtures" / name, 7
+    case = json.loads((folder / "expected.json").read_text())["cases"][0]
+    tensors = load_file(folder / "expected.safetensors")
+    with local(folder / "target", 4, "spd", head=folder / "head.pt", width=1, kernels="triton", dtype="float32") as llm:
+        driver, drafts, verified = llm.pipeline.driver, spy_on_logits(llm), []
+        driver.verdict_first, lm_head = False, driver.target.lm_head  # as on a GPU
+        driver.target.lm_head = lambda hidden: verified.append(lm_head(hidden)) or verified[-1]
+        (result,) = llm.generate([case["prompt"]], SamplingParams(max_tokens=cycles))
+    assert result.token_ids == case["tokens"][:cycles]
+    assert result.stats["accepted"] == sum(case["accepted_flags"][1:cycles]) > 0
+    torch.testing.assert_close(torch.cat(verified[1:]), tensors["case0.verify_logits"][: cycles - 1], atol=1e-4, rtol=0)
+    for cycle, (_, depths, logits), expected in zip(
+        case["cycles"][:5], drafts, tensors["case0.draft_logits"], strict=False
+    ):
+        assert depths[::-1] == [each["depth"] for each in cycle["in_flight"]]
+        torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
+    assert len(drafts) >= 5
+
+
+@pytest.mark.parametrize("method", ["spd", "minedraft", "flexdraft", "flexdraft in parallel", "cospec"])
+def test_every_drafter_in_graphs_drafts_as_it_does_in_pytorch(dense, tmp_path, monkeypatch, method):
+    draft = models.save_blurred(dense, tmp_path / "draft", 0.03)
+    random_head(dense, tmp_path / "spd", [0, 1, 2])
+    random_flex(dense, tmp_path / "flexdraft")
+    if method == "cospec":
+        random_arbitrator(dense, draft, tmp_path / "cospec")
+    engine = TRITON | {"max_rows": 4, "max_batch": 2}
+    engine |= {
+        "spd": {"head": tmp_path / "spd", "width": 3, "passes": 0},
+        "minedraft": {"draft_model": draft, "rule": "ratio"},
+        "flexdraft": {"head": tmp_path / "flexdraft", "parallel_batch": 0, "confidence": 0},
+        "flexdraft in parallel": {"head": tmp_path / "flexdraft", "parallel_batch": 1, "confidence": 0},
+        "cospec": {"head": tmp_path / "cospec", "draft_model": draft, "threshold": 0.3},
+    }[method]
+    settings = SamplingParams(max_tokens=7, temperature=4.0, top_k=60, seed=1)  # the shared noise makes drafts pass
+    with local(dense, 2, method.split()[0], **engine | {"kernels": "torch"}) as llm:
+        expected = llm.generate(PROMPTS[:1], settings)
+    recordings = use_graphs(monkeypatch)
+    with local(dense, 2, method.split()[0], **engine) as llm:
+        assert llm.generate(PROMPTS[:1], settings) == expected
+    assert expected[0].stats["accepted"] > 0
+    drafters_own = recordings[2 * len([1, 2, 4]) :]  # mask rows that ride in the target's pass use none of them
+    assert any(recording.replays for recording in drafters_own) == (method != "flexdraft in parallel")
+
+
+def test_a_dense_layer_takes_nine_launches_and_a_tick_one_sync(dense, tmp_path, monkeypatch):
+    random_head(dense, tmp_path, [0, 1, 2])
+    recordings = use_graphs(monkeypatch)
+    with local(dense, 1, **TRITON | {"max_rows": 1}):
+        work = [args[1].fn.__name__ if op is Interpreter._run else op for op, args, *_ in recordings[0]._operations]
+    launches = Counter(str(op) for op in work if not (getattr(op, "is_view", False) or "empty" in str(op)))
+    per_layer = {"rms_norm": 2, "linear": 4, "rotate_and_store": 1, "attend": 1, "fold_parts": 1}
+    once = ["rotations", "aten.new_zeros.default", "plan_jobs", "aten.embedding.default", "aten.stack.default"]
+    assert launches == {name: 2 * count for name, count in per_layer.items()} | dict.fromkeys(once, 1)
+
+    with local(dense, 2, "auto", head=tmp_path, width=3, passes=0, **TRITON | {"max_rows": 4}) as llm:
+        driver, reads = llm.pipeline.driver, []
+        driver.verdict_first = False  # as on a GPU
+        for name in ("item", "tolist", "cpu", "nonzero", "__bool__", "__int__", "__float__"):
+            original = getattr(torch.Tensor, name)
+            monkeypatch.setattr(torch.Tensor, name, lambda x, f=original: reads.append(driver._ticks) or f(x))
+        llm.generate(
+            PROMPTS[:1], SamplingParams(max_tokens=4, temperature=0.8, top_p=0.9, presence_penalty=1, logprobs=2)
+        )
+        monkeypatch.undo()
+    assert len(reads) == len(set(reads)) >= 4

@@ -1,0 +1,125 @@
+"""What the Triton backend does at start-up on a card, here on the interpreter with a made-up clock."""
+
+import logging
+
+import pytest
+import torch
+
+from spd import SamplingParams
+from spd.engine import assembly
+from spd.stages.backends.triton import cache, tiles, tuning
+from spd.stages.backends.triton.backend import TritonBackend
+from spd.stages.backends.triton.interpreter import Interpreter
+from spd.stages.backends.triton.tiles import Tile
+from tests import doubles, models
+from tests.drafters import local
+
+STANDARD, FASTER, FASTEST = Tile(16, 32, 32, 4, 3), Tile(16, 64, 32, 4, 3), Tile(32, 64, 32, 4, 3)
+
+
+class FakeCard(Interpreter):
+    """Larger tiles are faster. `fault` may spoil a launch, after it has run."""
+
+    def __init__(self, fault=lambda *_: None):
+        self.fault, self.timings, self.early_seconds = fault, 0, 1.0
+
+    def _run(self, kernel, grid, arguments, options):
+        super()._run(kernel, grid, (*arguments[:-1], False), options)
+        self.last = dict(zip(kernel.arg_names, arguments, strict=True))
+        self.fault(kernel.fn.__name__, self.last)
+
+    def seconds(self, work):
+        work()
+        self.timings += 1
+        return (
+            (self.early_seconds if self.last["EARLY"] else 1) / self.last.get("ROWS", 1) / self.last.get("OUTPUTS", 1)
+        )
+
+
+@pytest.fixture(autouse=True)
+def small(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
+    monkeypatch.setattr(tiles, "ROW_BUCKETS", (16, 32))
+    monkeypatch.setattr(tiles, "FLOAT32", (STANDARD, FASTER, FASTEST))
+    monkeypatch.setattr(cache, "SPAN", 16)
+    monkeypatch.setattr(cache, "PARTS", (2,))
+    monkeypatch.setattr(tuning, "CHAIN_WIDTH", 32)
+    monkeypatch.setattr(tuning, "CHAIN_LENGTH", 2)
+
+
+def tuned(card):
+    return TritonBackend(card, torch.float32).linear([], 64, 32).tiling
+
+
+def off_by_a_bit(name, arguments):
+    if arguments.get("ROWS") == FASTEST.rows:
+        arguments["y"][-1, -1] = arguments["y"][-1, -1].nextafter(torch.tensor(9.0))
+
+
+def test_the_fastest_tile_with_the_same_bits_is_kept_and_cached(caplog, tmp_path):
+    caplog.set_level(logging.INFO, "spd")
+    assert tuned(first := FakeCard()) == {16: FASTER, 32: FASTEST}
+    assert "Tuning the linear kernel for 64 x 32" in caplog.text
+    assert tuned(second := FakeCard()) == {16: FASTER, 32: FASTEST}
+    assert (first.timings, second.timings) == (5, 0)
+
+    assert tuned(FakeCard(off_by_a_bit)) == {16: FASTER, 32: FASTER}  # a cached choice is checked again
+    (stored,) = tmp_path.glob("triton/*/*.json")
+    stored.write_text("[[16, [16")
+    assert tuned(FakeCard()) == {16: FASTER, 32: FASTEST}
+
+    other = FakeCard()
+    other.name = "another card"
+    assert tuned(other) and other.timings == 5
+
+
+def spoil(kernel, output):
+    return lambda name, arguments: name == kernel and arguments[output].mul_(1.1)
+
+
+def refuse(kernel):
+    def fault(name, _):
+        if name == kernel:
+            raise RuntimeError("at 1:0: some source\nno such instruction")
+
+    return fault
+
+
+def depends_on_the_batch(name, arguments):
+    if name == "rms_norm" and arguments["count"] == 1:
+        arguments["y"].mul_(1 + 1e-6)
+
+
+def test_kernels_that_fail_are_named_and_replaced_and_the_text_is_right(tmp_path, monkeypatch, caplog):
+    layers = {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2}
+    shape = models.HYBRID | models.EXPERTS | layers | {"shared_expert_intermediate_size": 16}
+    model = models.save_model(tmp_path / "model", "qwen3_5_moe_text", **shape)
+    faults = [spoil("fold_parts", "y"), spoil("combine", "y"), spoil("gated_norm", "y"), refuse("choose")]
+    faults += [depends_on_the_batch, lambda name, given: given.get("width") == 96 and given["y"].neg_()]
+    card = FakeCard(lambda *launch: [fault(*launch) for fault in faults])
+    monkeypatch.setattr(assembly, "make_backend", lambda *_: TritonBackend(card, torch.float32, doubles.Recording))
+    with local(model, kernels="triton", dtype="float32", max_rows=2, max_context=16) as llm:
+        (result,) = llm.generate([[1, 2, 3]], SamplingParams(max_tokens=3))
+        assert llm.report()["settings"]["kernels"] == "Triton kernels and graphs, partly replaced by PyTorch"
+    assert models.is_greedy(model, [1, 2, 3], result.token_ids)
+    warnings = [record.getMessage() for record in caplog.records if record.name.startswith("spd")]
+    reasons = {
+        "attention kernel for 4 heads": "differs from PyTorch by 10.00%",
+        "experts kernel for 2 of 4": "differs from PyTorch by 10.00%",
+        "delta net kernel": "differs from PyTorch by 10.00%",
+        "sampler kernel": "(no such instruction)",
+        "norm kernel for 32": "other bits alone than in a batch",
+        "norm kernel for 16": "other bits alone than in a batch",
+        "linear kernel for 96 x 32": "differs from PyTorch by 200.00%",
+    }
+    assert len(warnings) == len(reasons)
+    assert all(any(kernel in text and why in text for text in warnings) for kernel, why in reasons.items())
+
+
+@pytest.mark.parametrize(("seconds", "racy", "kept"), [(0.9, False, True), (1.1, False, False), (0.9, True, False)])
+def test_early_launch_is_kept_only_if_it_is_faster_and_right(seconds, racy, kept, caplog):
+    card = FakeCard(lambda name, arguments: racy and arguments["EARLY"] and arguments["y"].zero_())
+    card.can_launch_early, card.early_seconds = True, seconds
+    TritonBackend(card, torch.float32, doubles.Recording).norm(torch.ones(8), 1e-5)
+    assert card.early == kept
+    assert ("Early launch" in caplog.text) == racy
