@@ -46,10 +46,17 @@ class Rank:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
 
-    def room(self, peak: int | None = None) -> Room:
-        """Before loading, or with the result of `peak`, once every rank on the device has loaded and rehearsed."""
-        free = free_memory(self.device) if peak is None else rehearsal.unreserved_memory(self.device)
-        return Room(f"{self.device} on {socket.gethostname()}", free, peak or 0)
+    def room(self) -> Room:
+        """Before loading."""
+        return Room(self._device_name, free_memory(self.device))
+
+    def room_left(self, peak: int) -> Room:
+        """Once every rank on the device has loaded, and measured its peak."""
+        return Room(self._device_name, rehearsal.unreserved_memory(self.device), peak)
+
+    @property
+    def _device_name(self) -> str:
+        return f"{self.device} on {socket.gethostname()}"
 
     def peak(self, loop: Worker | Driver, size: CacheSize, method: Method | None) -> int:
         self.enter()

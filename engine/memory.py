@@ -151,9 +151,8 @@ def fit_cache(config: Config, plan: Plan, method: Method, ceiling: CacheSize, ro
         room = min(rooms[rank].free for rank in ranks) - sum(rooms[rank].peak for rank in ranks) - MARGIN
         fitting.append(room // max(1, block * sum(needs[rank].per_token for rank in ranks)))
     peak = f"The largest packet needs {max(room.peak for room in rooms) / 1e9:.1f} GB"
-    size = _limited(
-        config, ceiling, min(fitting), block, f"{peak}. Lower max_rows, max_batch, max_context or cache.tokens"
-    )
+    remedy = f"{peak}. Lower max_rows, max_batch, max_context or cache.tokens"
+    size = _limited(config, ceiling, min(fitting), block, remedy)
     if config.cache.memory_fraction and size.blocks < ceiling.blocks:
         log.warning("%s, so the cache is smaller than cache.memory_fraction asks: %d tokens.", peak, size.tokens(block))
     return size

@@ -131,7 +131,7 @@ class Pipeline:
         if rank.measures:
             peak = rank.peak(loop, self.size, self.method if crew.is_driver else None)
             crew.gather("rehearsed")  # ranks may share a device
-            agree("measured size", rank.room(peak), self._fit)
+            agree("measured size", rank.room_left(peak), self._fit)
             rank.resize(loop, self.size)
             crew.gather("resized")
         self._trace(loop)
@@ -147,7 +147,7 @@ class Pipeline:
         ]
         if self.rank.measures:
             peaks = [rank.peak(loop, self.size, self.method) for rank, loop in loops]
-            self.size = self._fit([rank.room(peak) for rank, peak in zip(threads.ranks, peaks, strict=True)])
+            self.size = self._fit([rank.room_left(peak) for rank, peak in zip(threads.ranks, peaks, strict=True)])
         for rank, loop in loops:
             if rank.measures:
                 rank.resize(loop, self.size)

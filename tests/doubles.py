@@ -42,6 +42,16 @@ class Recording(TorchDispatchMode):
         return self._output.copy_(fresh[id(self._output)])
 
 
+def spy_on_host_reads(llm, monkeypatch):
+    """Returns a list that gains the tick's number for each read that would wait for a GPU."""
+    driver, reads = llm.pipeline.driver, []
+    driver.verdict_first = False  # as on a GPU
+    for name in ("item", "tolist", "cpu", "nonzero", "__bool__", "__int__", "__float__"):
+        original = getattr(torch.Tensor, name)
+        monkeypatch.setattr(torch.Tensor, name, lambda x, f=original: reads.append(driver._ticks) or f(x))
+    return reads
+
+
 def flash_attn_varlen_func(
     q, k, v, *, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table, causal=False, window_size=(-1, -1)
 ):

@@ -193,11 +193,7 @@ def test_graphs_pad_little_where_rows_cost_time():
 def test_a_tick_reads_from_the_device_at_most_once(llama, tmp_path, monkeypatch, engine):
     random_head(llama, tmp_path, [0, 2, 5])
     with local(llama, 3, "spd", head=tmp_path, **engine) as llm:
-        driver, reads = llm.pipeline.driver, []
-        driver.verdict_first = False  # as on a GPU
-        for name in ("item", "tolist", "cpu", "nonzero", "__bool__", "__int__", "__float__"):
-            original = getattr(torch.Tensor, name)
-            monkeypatch.setattr(torch.Tensor, name, lambda x, f=original: reads.append(driver._ticks) or f(x))
+        reads = doubles.spy_on_host_reads(llm, monkeypatch)
         llm.generate(
             PROMPTS, SamplingParams(max_tokens=9, temperature=0.8, top_p=0.9, presence_penalty=1.0, logprobs=2)
         )

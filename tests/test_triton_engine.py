@@ -152,11 +152,7 @@ def test_a_dense_layer_takes_nine_launches_and_a_tick_one_sync(dense, tmp_path, 
     assert launches == {name: 2 * count for name, count in per_layer.items()} | dict.fromkeys(once, 1)
 
     with local(dense, 2, "auto", head=tmp_path, width=3, passes=0, **TRITON | {"max_rows": 4}) as llm:
-        driver, reads = llm.pipeline.driver, []
-        driver.verdict_first = False  # as on a GPU
-        for name in ("item", "tolist", "cpu", "nonzero", "__bool__", "__int__", "__float__"):
-            original = getattr(torch.Tensor, name)
-            monkeypatch.setattr(torch.Tensor, name, lambda x, f=original: reads.append(driver._ticks) or f(x))
+        reads = doubles.spy_on_host_reads(llm, monkeypatch)
         llm.generate(
             PROMPTS[:1], SamplingParams(max_tokens=4, temperature=0.8, top_p=0.9, presence_penalty=1, logprobs=2)
         )

@@ -142,7 +142,7 @@ def _warn_of_other_texts(contenders: list[Contender], results: dict[str, Any]) -
         same, count = results[contender.label]["same_text"].split("/")
         if contender.lossless and contender.method in READS and same != count:
             log.warning(
-                "%s gave the reference's text for only %s of %s requests. On the native CPU kernels, under the "
+                "%s gave the reference's text for only %s of %s requests. On the native or Triton kernels, under the "
                 "seeded rule, that is a fault. Elsewhere near-ties may fall differently: try dtype=float32.",
                 contender.label, same, count,
             )  # fmt: skip

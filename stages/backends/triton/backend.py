@@ -38,7 +38,7 @@ class TritonBackend(TorchBackend):
         """`checked` is off under the interpreter, which would take minutes."""
         super().__init__(card.device, dtype, recorder=recorder)
         self.name = f"Triton kernels{' and graphs' if recorder else ''}{'' if checked else ', interpreted'}"
-        self.card, self._tuner = card, Tuner(card, dtype) if checked else None
+        self.card, self._tuner = card, Tuner(card, dtype, recorder) if checked else None
         self.failed: list[str] = []  # the kernels that PyTorch stands in for
         self._outcomes: dict[str, Tiling | None] = {}
 
@@ -57,9 +57,8 @@ class TritonBackend(TorchBackend):
         if tiling is None:
             return super().linear(pieces, outputs, inputs, norm=norm, bias=bias, gated=gated)
         weight = fill(self.zeros(outputs, inputs, dtype=self.dtype), pieces)
-        return TritonLinear(
-            weight, norm, None if bias is None else bias.to(weight, copy=True), gated, self.card, tiling
-        )
+        bias = None if bias is None else bias.to(weight, copy=True)  # a copy is aligned
+        return TritonLinear(weight, norm, bias, gated, self.card, tiling)
 
     def norm(self, weight: Tensor, eps: float, offset: float = 0.0) -> Norm:
         plain = super().norm(weight, eps, offset)
@@ -95,9 +94,7 @@ class TritonBackend(TorchBackend):
         if self._tuner is None:
             return UNTUNED
         if not self._outcomes:
-            log.info(
-                "Checking the Triton kernels against PyTorch on %s. The first start compiles them.", self.card.name
-            )
+            log.info("Checking the Triton kernels on %s. The first start also compiles them.", self.card.name)
             self._try_early_launch(self._tuner)
         if name not in self._outcomes:
             try:
@@ -106,12 +103,13 @@ class TritonBackend(TorchBackend):
                 raise
             except Exception as error:  # a wrong result, or any of the compiler's errors
                 self._fall_back(name, error)
+            torch.cuda.empty_cache()  # or weights would settle in the check's large blocks, and keep them whole
         return self._outcomes[name]
 
     def _try_early_launch(self, tuner: Tuner) -> None:
         if self.card.can_launch_early and self.recorder:
             try:
-                self.card.early = tuner.early_launch(self.recorder)
+                self.card.early = tuner.early_launch()
             except Exception as error:
                 log.warning("Early launch of the Triton kernels failed its check (%s), so it is off.", _summary(error))
 

@@ -58,9 +58,8 @@ class TritonCache(PagedCache):
     def move(self, moves: Ints) -> None:
         layers, _, slots, kv_heads, dim = self.entries.shape
         arguments = self.entries, aligned(self.backend.upload(moves)), len(moves), slots
-        self.card.launch(
-            move_entries, (2 * layers,), *arguments, kv_heads * dim, triton.next_power_of_2(kv_heads * dim)
-        )
+        width = kv_heads * dim
+        self.card.launch(move_entries, (2 * layers,), *arguments, width, triton.next_power_of_2(width))
 
     def buckets(self, size: CacheSize, tails_only: bool) -> list[Bucket]:
         most = max(size.graph_rows, min(size.max_rows, PREFILL_GRAPH_ROWS))

@@ -22,7 +22,7 @@ from spd.stages.backends.triton.sampler import TritonSampler
 from spd.stages.packet import CacheSize, PacketBuilder
 from spd.stages.spec import ModelSpec
 
-TOLERANCE = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 1e-3}  # of a row's length
+TOLERANCE = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 4e-3}  # of a row's length; allows for TF32
 CHUNK = 256  # rows that the reference attends for at once
 VOCABULARY = 20_011
 
@@ -86,10 +86,8 @@ class Checks:
             layer = AttentionLayer(0, window, q_norm, k_norm)
             return cache.view(builder.build()).attend(layer, qkv[positions.start : positions.stop])
 
-        ours, theirs = (
-            TritonCache(self.reference, self.card, spec, 1, 2 + blocks),
-            self.reference.cache(spec, 1, 2 + blocks),
-        )
+        ours = TritonCache(self.reference, self.card, spec, 1, 2 + blocks)
+        theirs = self.reference.cache(spec, 1, 2 + blocks)
         for start in range(0, first, CHUNK):
             chunk = range(start, min(first, start + CHUNK))
             require_close(run(ours, chunk), run(theirs, chunk), self.dtype)
@@ -97,6 +95,7 @@ class Checks:
         for window, two_way in ((geometry.span + 3, False), (0, True), (0, False)):
             in_tree = run(ours, rows, window, last - 1, two_way)
             require_close(in_tree, run(theirs, rows, window, last - 1, two_way), self.dtype)
+        # The first move is overwritten by a later one.
         ours.move(np.array([(spares[0], homes[-2]), *zip(spares, homes[first + 1 : -1], strict=False)]))
         require_same(run(ours, rows[-1:]), in_tree[-1:], "after its tail has moved home")
         require_same(run(ours, rows), in_tree, "in a tree than in a chunk")
@@ -137,11 +136,8 @@ class Checks:
         rows = [SamplingRow(*kind, key=(-1) ** key * key << 58) for key, kind in enumerate(kinds)]
         drawn = np.random.default_rng(0).normal(0, 3, (len(rows), vocabulary))
         logits = torch.from_numpy(drawn).to(self.card.device, self.dtype)
-        ours, theirs, tokens = (
-            TritonSampler(self.card),
-            self.reference.sampler,
-            self.reference.upload(range(vocabulary)),
-        )
+        ours, theirs = TritonSampler(self.card), self.reference.sampler
+        tokens = self.reference.upload(range(vocabulary))
         edits = np.array([[0, 2, 2], [5, 6, 7], [1.3, 1.3, 1.0], [0.5, 0.0, 2.0]])
         scores, (best, total) = ours.perturbed(ours.filtered(logits, rows), rows, tokens), ours.likeliest(logits, 5)
         expected_scores = theirs.perturbed(theirs.filtered(logits, rows), rows, tokens)

@@ -13,22 +13,24 @@ from spd.stages.packet import CacheSize, Ints, Packet
 from spd.stages.spec import ModelSpec
 
 SEGMENTS_AT_ONCE = 16  # each already takes hundreds of programs
+ELEMENTS = 1024  # for one program
 
 
 class TritonRecurrentCache(RecurrentCache):
+    """`recurrence.py` has the kernels, and says what raw rows and steps are."""
+
     def __init__(self, backend: Backend, card: Card, spec: ModelSpec, layers: int, size: CacheSize) -> None:
         self._card, self._spec, self._progress = card, spec, Progress(size)
-        self._ring_size, self._width = ring_size(spec, size.lookahead), spec.delta_channels + 2 * spec.delta_value_heads
+        self._heads = spec.delta_key_heads, spec.delta_value_heads, spec.delta_key_dim, spec.delta_value_dim
+        self._padded = triton.next_power_of_2(max(spec.delta_key_dim, spec.delta_value_dim))
+        self._vectors = per_program(self._padded, ELEMENTS)
+        self._ring_size = ring_size(spec, size.lookahead)
+        self._width = spec.delta_channels + 2 * spec.delta_value_heads
         ring = size.states * self._ring_size, self._width
         states = size.states, spec.delta_value_heads, spec.delta_value_dim, spec.delta_key_dim
-        # For each layer: the ring of raw rows, the ring of steps, and the states.
-        self._layers = [
-            (
-                *(backend.zeros(*ring, dtype=backend.dtype) for _ in range(2)),
-                backend.zeros(*states, dtype=torch.float32),
-            )
-            for _ in range(layers)
-        ]
+        self._raw_rings = [backend.zeros(*ring, dtype=backend.dtype) for _ in range(layers)]
+        self._step_rings = [backend.zeros(*ring, dtype=backend.dtype) for _ in range(layers)]
+        self._states = [backend.zeros(*states, dtype=torch.float32) for _ in range(layers)]
 
     def shapes(self, rows: int) -> Shapes:
         return {"delta_counts": (2,), "delta_replays": (rows, len(Replay._fields)), "delta_segments": (rows,)}
@@ -42,43 +44,40 @@ class TritonRecurrentCache(RecurrentCache):
         }
 
     def mix(self, layer: DeltaLayer, projected: Tensor, inputs: dict[str, Tensor]) -> Tensor:
-        spec, launch, projected = self._spec, self._card.launch, aligned(projected)
+        projected = aligned(projected)
         counts, replays, segments = (aligned(inputs[f"delta_{name}"]) for name in ("counts", "replays", "segments"))
-        raw_ring, step_ring, states = self._layers[layer.number]
-        (rows, projected_width), heads, value_dim = projected.shape, spec.delta_value_heads, spec.delta_value_dim
-        shape = spec.delta_key_heads, heads, spec.delta_key_dim, value_dim
-        padded = triton.next_power_of_2(max(spec.delta_key_dim, value_dim))
-        each = per_program(padded, 1024)
+        steps = self._convolve(layer, projected, counts, replays, segments)
+        y = self._gate(layer, self._recur(layer, steps, counts, replays), projected, counts)
 
-        steps = projected.new_empty(rows, self._width)
-        grid: tuple[int, ...] = (triton.cdiv(rows * (2 * spec.delta_key_heads + heads), each),)
-        tensors = counts, replays, segments, projected, raw_ring, aligned(layer.convolution), steps
-        launch(convolve, grid, *tensors, self._ring_size, *shape, spec.delta_kernel, padded, each)
+        rings = self._raw_rings[layer.number], self._step_rings[layer.number]
+        tensors = counts, replays, segments, projected, steps, *rings
+        fixed = self._width, projected.shape[1], ELEMENTS
+        self._card.launch(remember, (triton.cdiv(steps.numel(), ELEMENTS),), *tensors, self._ring_size, *fixed)
+        return y
 
-        mixed, values = (
-            steps.new_empty(rows, heads * value_dim, dtype=torch.float32),
-            min(padded, per_program(padded, 1024)),
-        )
-        grid = triton.cdiv(value_dim, values), heads, min(rows, SEGMENTS_AT_ONCE, self._card.multiprocessors)
-        arguments = counts, replays, steps, step_ring, layer.rate, layer.step_bias, states, mixed, self._ring_size
-        launch(recur, grid, *arguments, *shape, padded, values, warps=1)
+    def _convolve(self, layer: DeltaLayer, projected: Tensor, *arrays: Tensor) -> Tensor:
+        spec, steps = self._spec, projected.new_empty(len(projected), self._width)
+        vectors = len(steps) * (2 * spec.delta_key_heads + spec.delta_value_heads)
+        tensors = *arrays, projected, self._raw_rings[layer.number], aligned(layer.convolution), steps
+        fixed = *self._heads, spec.delta_kernel, self._padded, self._vectors
+        self._card.launch(convolve, (triton.cdiv(vectors, self._vectors),), *tensors, self._ring_size, *fixed)
+        return steps
 
-        y, scalars = steps.new_empty(mixed.shape), (rows * heads, spec.delta_key_dim**-0.5, layer.norm.eps)
-        fixed = heads, value_dim, projected_width, padded, each
-        launch(
-            gated_norm,
-            (triton.cdiv(rows * heads, each),),
-            counts,
-            mixed,
-            projected,
-            layer.norm.weight,
-            y,
-            *scalars,
-            *fixed,
-        )
+    def _recur(self, layer: DeltaLayer, steps: Tensor, *arrays: Tensor) -> Tensor:
+        """-> float32, [rows, heads, value dim]. A program is one warp, whose sums need no barrier."""
+        heads, dim, values = self._spec.delta_value_heads, self._spec.delta_value_dim, min(self._padded, self._vectors)
+        y = steps.new_empty(len(steps), heads, dim, dtype=torch.float32)
+        grid = triton.cdiv(dim, values), heads, min(len(steps), SEGMENTS_AT_ONCE, self._card.multiprocessors)
+        ring, states = self._step_rings[layer.number], self._states[layer.number]
+        tensors = *arrays, steps, ring, layer.rate, layer.step_bias, states, y
+        self._card.launch(recur, grid, *tensors, self._ring_size, *self._heads, self._padded, values, warps=1)
+        return y
 
-        tensors = counts, replays, segments, projected, steps, raw_ring, step_ring
-        launch(
-            remember, (triton.cdiv(steps.numel(), 1024),), *tensors, self._ring_size, self._width, projected_width, 1024
-        )
+    def _gate(self, layer: DeltaLayer, x: Tensor, projected: Tensor, counts: Tensor) -> Tensor:
+        rows, heads, dim = x.shape
+        y = projected.new_empty(rows, heads * dim)
+        tensors = counts, x, projected, layer.norm.weight, y
+        scalars = rows * heads, self._spec.delta_key_dim**-0.5, layer.norm.eps
+        fixed = heads, dim, projected.shape[1], self._padded, self._vectors
+        self._card.launch(gated_norm, (triton.cdiv(rows * heads, self._vectors),), *tensors, *scalars, *fixed)
         return y

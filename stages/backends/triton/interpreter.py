@@ -54,6 +54,7 @@ def _interpreting() -> Iterator[None]:
         scope.set_attr(_builder, "options", replace(_builder.options, sanitize_overflow=False))
         scope.set_attr(_builder, "cast_impl", _cast)
         scope.set_attr(_builder, "create_dot", _dot)
+        scope.set_attr(_builder, "create_splat", _splat)
         yield
 
 
@@ -81,6 +82,11 @@ def _cast(handle: Any, target: Any) -> Any:
         rounded = torch.from_numpy(np.array(_values(handle), np.float32)).bfloat16()
         return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
     return interpreter.TensorHandle(_values(handle).astype(interpreter._get_np_dtype(target)), target.scalar)
+
+
+def _splat(block: Any, scalar: Any) -> Any:
+    """The interpreter's own turns the result of a comparison back into its operands' type, which is then no mask."""
+    return interpreter.TensorHandle(np.full(block.shape, scalar.data.flat[0]), scalar.dtype.scalar)
 
 
 def _dot(a: Any, b: Any, total: Any, *_: Any) -> Any:

@@ -14,12 +14,12 @@ import triton
 from torch import Tensor
 from tqdm import tqdm
 from triton.runtime.cache import get_cache_manager
-from triton.runtime.errors import OutOfResources
 
 from spd.stages.backends.interface import Recorder
 from spd.stages.backends.torch.experts import StackedExperts
 from spd.stages.backends.torch.linear import TorchLinear
 from spd.stages.backends.triton import tiles
+from spd.stages.backends.triton.card import Card
 from spd.stages.backends.triton.checks import Checks, require_close, require_same
 from spd.stages.backends.triton.experts import TritonExperts
 from spd.stages.backends.triton.linear import TritonLinear
@@ -61,6 +61,10 @@ def _digest(value: Any) -> str:
 class Tuner(Checks):
     """The checks of the kernels that have tiles. Those also choose the tiles."""
 
+    def __init__(self, card: Card, dtype: torch.dtype, recorder: Recorder | None = None) -> None:
+        super().__init__(card, dtype)
+        self._recorder = recorder
+
     @cached_property
     def _choices(self) -> Choices:
         return Choices(self.card.name, self.dtype)
@@ -89,7 +93,7 @@ class Tuner(Checks):
         share = 2 * spec.active_experts / spec.experts  # twice the average, as some experts are always busier
         return self._tile(name, run, StackedExperts(spec, gate_up, down)(x, logits), min(1.0, share))
 
-    def early_launch(self, recorder: Recorder) -> bool:
+    def early_launch(self) -> bool:
         """Whether a graph of norms and linear maps is faster with it, and gives the same bits."""
         if (known := self._choices.read("early launch")) is not None:
             return bool(known)
@@ -107,7 +111,7 @@ class Tuner(Checks):
         seconds, results = [], []
         try:
             for card.early in (False, True):
-                replay = recorder(chain)
+                replay = self._replayed(chain)
                 seconds.append(card.seconds(replay))
                 results.append(replay().clone())
         finally:
@@ -115,6 +119,10 @@ class Tuner(Checks):
         require_same(results[1], results[0], "with it")
         self._choices.write("early launch", seconds[1] < seconds[0])
         return seconds[1] < seconds[0]
+
+    def _replayed(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """As a graph, if the engine uses them. The host takes longer to launch a small kernel than it runs."""
+        return self._recorder(work) if self._recorder else work
 
     def _tile(self, name: str, run: Product, expected: Tensor, share: float) -> Tiling:
         candidates = tiles.candidates(self.dtype, self.card.shared_memory, share)
@@ -127,7 +135,7 @@ class Tuner(Checks):
         def agrees(tile: Tile) -> bool:
             try:
                 return torch.equal(run(tile, slice(None)), right)
-            except OutOfResources:
+            except triton.TritonError:  # it does not compile for this card, or does not fit it
                 return False
 
         if (stored := self._choices.read(name)) and all(agrees(Tile(*tile)) for _, tile in stored):
@@ -136,6 +144,7 @@ class Tuner(Checks):
         tiling = {}
         for bucket, options in tqdm(candidates.items(), f"tuning the {name}", leave=False, disable=None):
             usable = list(filter(agrees, options)) or [standard]
-            tiling[bucket] = min(usable, key=lambda tile: self.card.seconds(partial(run, tile, slice(bucket))))
+            seconds = [self.card.seconds(self._replayed(partial(run, tile, slice(bucket)))) for tile in usable]
+            tiling[bucket] = usable[seconds.index(min(seconds))]
         self._choices.write(name, list(tiling.items()))
         return tiling
