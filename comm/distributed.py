@@ -9,12 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from spd.comm.board import LOOPBACK, Board, Place
+from spd.comm.store import LOOPBACK, Placement, Store
 from spd.comm.transport import PeerLost, Transfers, Transport
 
 FRAME_BYTES = 4096  # a message's length and its beginning; the rest, if any, follows
 TENSOR, FRAME, REST = range(3)  # Gloo tags, one per ordered lane
-# A Gloo wait that expires closes its connection for good, so deadlines are left to the Watch.
+# A Gloo wait that expires closes its connection for good, so deadlines are left to the Watchdog.
 FOREVER = timedelta(days=365)
 
 
@@ -30,16 +30,16 @@ class GlooTransport(Transport):
 
     name = "Gloo"
 
-    def __init__(self, board: Board, place: Place) -> None:
-        store = dist.PrefixStore("gloo", board.store)
+    def __init__(self, store: Store, place: Placement) -> None:
+        prefixed = dist.PrefixStore("gloo", store.torch_store)
         gloo: Any = dist.ProcessGroupGloo
         self._group: Any
         if place.local_size == place.size and "GLOO_SOCKET_IFNAME" not in os.environ:
             options = gloo._Options()
             options._devices, options._timeout = [gloo.create_device(hostname=LOOPBACK)], FOREVER
-            self._group = gloo(store, place.rank, place.size, options)
+            self._group = gloo(prefixed, place.rank, place.size, options)
         else:
-            self._group = gloo(store, place.rank, place.size, FOREVER)
+            self._group = gloo(prefixed, place.rank, place.size, FOREVER)
         self._posted: deque[tuple[int, Any]] = deque()
         self._expected: dict[int, tuple[bytearray, Any]] = {}
 
@@ -103,19 +103,19 @@ class NcclTransport(GlooTransport):
 
     name = "NCCL"
 
-    def __init__(self, board: Board, place: Place, device: torch.device, backend: str = "nccl") -> None:
-        super().__init__(board, place)
-        if board.port is not None:  # we started these ranks, so they are all on this machine
+    def __init__(self, store: Store, place: Placement, device: torch.device, backend: str = "nccl") -> None:
+        super().__init__(store, place)
+        if store.port is not None:  # we started these ranks, so they are all on this machine
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         bound: dict[str, Any] = {"device_id": device} if device.type == "cuda" else {}
         self._tensors: Any
         if not dist.is_initialized():
-            store = dist.PrefixStore(backend, board.store)
+            prefixed = dist.PrefixStore(backend, store.torch_store)
             dist.init_process_group(
-                backend, store=store, rank=place.rank, world_size=place.size, timeout=FOREVER, **bound
+                backend, store=prefixed, rank=place.rank, world_size=place.size, timeout=FOREVER, **bound
             )
             self._tensors = dist.group.WORLD
-        elif board.port is None:  # the script has a group of its own over the same ranks
+        elif store.port is None:  # the script has a group of its own over the same ranks
             self._tensors = dist.new_group(backend=backend, timeout=FOREVER, **bound)
         else:
             raise RuntimeError("This process already has a process group. Close the other LLM first.")

@@ -18,8 +18,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spd.comm.board import Board, Place
 from spd.comm.distributed import GlooTransport
+from spd.comm.store import Placement, Store
 from spd.comm.transport import PeerLost, Transfers
 
 MESSAGES, TENSORS = range(2)
@@ -81,11 +81,11 @@ class SocketTransport(GlooTransport):
 
     name = "Gloo and Unix sockets"
 
-    def __init__(self, board: Board, place: Place, gather: Callable[[Any], list[Any]]) -> None:
-        super().__init__(board, place)
+    def __init__(self, store: Store, place: Placement, gather: Callable[[Any], list[Any]], polls: bool = False) -> None:
+        """`polls` is for ranks that each have cores of their own."""
+        super().__init__(store, place)
         self._lanes: dict[tuple[int, int], Lane] = {}
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        spin = SPIN_SECONDS if place.size * torch.get_num_threads() <= cores else 0.0
+        spin = SPIN_SECONDS if polls else 0.0
         # The folder is private to the user, and short enough for a socket's address whatever TMPDIR is.
         with tempfile.TemporaryDirectory(dir="/tmp") as folder, socket.socket(socket.AF_UNIX) as listener:
             listener.bind(str(Path(folder, "rank")))

@@ -9,12 +9,12 @@ from typing import Any, Self
 
 from spd.comm.transport import RankFailure
 from spd.configs.schema import DEFAULT_MODEL, CacheConfig, Config, PipelineConfig, SamplingParams, SpeculationConfig
-from spd.engine import params
-from spd.engine.method import Method
-from spd.engine.pipeline import Pipeline
-from spd.engine.prompts import Prompt, Style
-from spd.engine.request import Choice, Result
-from spd.engine.session import Session
+from spd.engine.requests import params
+from spd.engine.requests.prompts import Prompt, Style
+from spd.engine.requests.request import Choice, Result
+from spd.engine.runtime.pipeline import Pipeline
+from spd.engine.runtime.report import make_report
+from spd.speculation.method import Method
 from spd.stages.errors import InputError
 
 
@@ -89,12 +89,7 @@ class LLM:
         )
         self.pipeline = Pipeline(config, method)
         self._stream: Generator[Any, None, None] | None = None
-        with self.pipeline.guard():
-            if self.pipeline.is_driver:
-                self._session = Session(self.pipeline)
-                self._session.load()
-            else:
-                self.pipeline.load()
+        self.pipeline.load()
         atexit.register(self._close_at_exit)
 
     def __enter__(self) -> Self:
@@ -125,7 +120,7 @@ class LLM:
         """
 
         def results() -> Generator[Any, None, None]:
-            style, maker = Style(chat, system_prompt, chat_template_kwargs or {}), self._session.maker
+            style, maker = Style(chat, system_prompt, chat_template_kwargs or {}), self.pipeline.maker
             batch = _as_batch(prompts)
             own = [params.checked(each) for each in sampling] if isinstance(sampling, Sequence) else [{}] * len(batch)
             shared = params.checked(sampling) if isinstance(sampling, SamplingParams) else {}
@@ -137,7 +132,7 @@ class LLM:
                     requests.append(maker.make(number, prompt, maker.settings(number, shared, settings), style))
                 except InputError as error:
                     raise InputError(f"Prompt {number}: {error}") from None
-            for _ in self._session.run(requests):
+            for _ in self.pipeline.engine.run(requests):
                 pass
             yield [asdict(request.result()) for request in requests]
 
@@ -156,11 +151,11 @@ class LLM:
         """The text that `generate` would give, in pieces. Any later call ends an unfinished stream."""
 
         def pieces() -> Generator[str, None, None]:
-            style, maker = Style(chat, system_prompt, chat_template_kwargs or {}), self._session.maker
+            style, maker = Style(chat, system_prompt, chat_template_kwargs or {}), self.pipeline.maker
             settings = maker.settings(1, params.checked(sampling or {}), {})
             if settings["n"] > 1 or settings["logprobs"] is not None or maker.tokenizer is None:
                 raise InputError("A stream is one text: n, logprobs and models without a tokenizer need generate().")
-            yield from self._session.stream(maker.make(1, prompt, settings, style))
+            yield from self.pipeline.engine.stream(maker.make(1, prompt, settings, style))
 
         return self._on_every_rank(pieces)
 
@@ -168,7 +163,7 @@ class LLM:
         """The figures of `report=`, for everything generated so far."""
 
         def figures() -> Generator[Any, None, None]:
-            yield self._session.report({})
+            yield make_report(self.pipeline, {})
 
         (report,) = self._on_every_rank(figures)
         return report

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from spd.comm.transport import RankFailure
     from spd.configs.schema import SamplingParams
     from spd.engine.llm import LLM
-    from spd.engine.request import Choice, Result
+    from spd.engine.requests.request import Choice, Result
     from spd.stages.errors import InputError
 
 __all__ = ["LLM", "Choice", "InputError", "RankFailure", "Result", "SamplingParams"]

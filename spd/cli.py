@@ -16,6 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from spd.configs.schema import Config
 from spd.overrides import CommandLine, UsageError, unescaped
+from spd.speculation.registry import METHODS
 
 log = logging.getLogger("spd")
 
@@ -44,7 +45,10 @@ def main() -> None:
     def run_once(raw: DictConfig) -> None:
         codes.append(_run(raw, line))
 
-    ConfigStore.instance().store("schema", Config)
+    store = ConfigStore.instance()
+    store.store("schema", Config)
+    for method in METHODS:  # `speculation=NAME` is a config group that sets `speculation.method`
+        store.store(method, {"method": method}, group="speculation")
     with tempfile.TemporaryDirectory() as scratch:  # a sweep always writes a file of its own
         sys.argv[1:] = line.arguments + [f"hydra.sweep.dir='{scratch}'"] * line.multirun
         run_once()
@@ -54,9 +58,9 @@ def main() -> None:
 def _run(raw: DictConfig, line: CommandLine) -> int:
     """Returns only if another run can follow in this process."""
     from spd.comm.transport import RankFailure
-    from spd.engine.crew import Interrupted
     from spd.engine.jobs.output import OutputError
-    from spd.engine.tasks import run_task
+    from spd.engine.runtime.group import Interrupted
+    from spd.engine.tasks.run import run_task
     from spd.stages.errors import InputError
 
     def interrupt(number: int, _: object) -> None:

@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from spd.stages.errors import InputError
-from spd.stages.source import Source
+from spd.stages.loading.source import Source
+from spd.stages.loading.weights import Checkpoint
 from spd.stages.spec import ModelSpec
-from spd.stages.weights import Checkpoint
 
 CONFIG_FILE, WEIGHTS_FILE = "config.json", "head.safetensors"
 

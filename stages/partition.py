@@ -19,8 +19,11 @@ def check_split(layers: list[int], stages: int, num_layers: int) -> None:
         )
 
 
-def balanced_split(costs: list[int], extras: list[int]) -> list[int]:
-    """Layers per stage that make the slowest stage fastest. Stage s has `extras[s]` of other work."""
+def balanced_split(costs: list[int], extras: list[int], least_last: int = 1) -> list[int]:
+    """Layers per stage that make the slowest stage fastest. Stage s has `extras[s]` of other work.
+
+    The last stage gets at least `least_last` layers, and the others at least one.
+    """
     stages, before = len(extras), [0, *accumulate(costs)]
     if stages > len(costs):
         raise InputError(
@@ -33,7 +36,7 @@ def balanced_split(costs: list[int], extras: list[int]) -> list[int]:
         if stage == stages - 1:
             return [before[-1] - before[first] + extras[stage]], [len(costs) - first]
         options = []
-        for end in range(first + 1, len(costs) - (stages - stage - 1) + 1):
+        for end in range(first + 1, len(costs) - least_last - (stages - stage - 2) + 1):
             loads, split = best(stage + 1, end)
             load = before[end] - before[first] + extras[stage]
             options.append((sorted([load, *loads], reverse=True), [end - first, *split]))

@@ -1,17 +1,17 @@
 """Some consecutive layers of the target, with their caches."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor
 
 from spd.stages.backends.graphs import Runner
 from spd.stages.backends.interface import DenseLayer, Shapes, View
-from spd.stages.delta import DeltaNet
-from spd.stages.experts import Experts
-from spd.stages.layers import Attention, Mlp
-from spd.stages.loader import Target
+from spd.stages.layers.delta import DeltaNet
+from spd.stages.layers.dense import Attention, Mlp
+from spd.stages.layers.experts import Experts
+from spd.stages.loading.loader import Target
 from spd.stages.packet import TOKEN, CacheSize, Ints, Packet
 
 
@@ -20,13 +20,12 @@ def output_levels(layers: range, taps: Collection[int]) -> list[int]:
     return [layer + 1 for layer in layers if layer + 1 in taps or layer + 1 == layers.stop]
 
 
-@dataclass
-class Riders:
-    """Rows that join a packet for a stage's last few layers, and share its cache and its MLPs."""
+class ExtraRows(ABC):
+    """Rows of a drafter's that join a packet in the MLPs, so that those weights are read once for both."""
 
-    packet: Packet
-    mixers: Sequence[Attention]  # their own, one for each of those layers
-    hidden: Tensor  # [rows, hidden]; the stage moves it on
+    @abstractmethod
+    def through_mlp(self, layers_left: int, mlp: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """Called for each layer, with the packet's rows. Returns mlp(x). The stage's last layer has 1 left."""
 
 
 class Stage:
@@ -57,7 +56,7 @@ class Stage:
             if isinstance(mixer, Attention) and mixer.gate is None and isinstance(mlp, Mlp)
         ]
         self._fused = self.cache.fuse(dense) if len(dense) == len(layers) else None
-        self._riders: Riders | None = None
+        self._extra: ExtraRows | None = None
         limits = [mlp.routed.most_graph_rows for mlp in self.mlps if isinstance(mlp, Experts)]
         self.runner = Runner(
             target.backend,
@@ -70,13 +69,11 @@ class Stage:
             arrays_of=self._advance,
         )
 
-    def __call__(self, packet: Packet, hidden: Tensor | None, riders: Riders | None = None) -> Tensor:
+    def __call__(self, packet: Packet, hidden: Tensor | None, extra: ExtraRows | None = None) -> Tensor:
         """[rows, hidden], or nothing on the first stage -> [output levels, rows, hidden]"""
         self.skip(packet)
-        arrays, self._riders = self._advance(packet), riders
-        return self.runner(
-            packet, arrays, hidden, eager=bool(riders or (self.recurrent and self.recurrent.needs_eager))
-        )
+        arrays, self._extra = self._advance(packet), extra
+        return self.runner(packet, arrays, hidden, eager=bool(extra or (self.recurrent and self.recurrent.needs_eager)))
 
     def skip(self, packet: Packet) -> None:
         """All that a packet still needs when its rows are known to be wrong."""
@@ -93,17 +90,13 @@ class Stage:
 
     def _compute(self, view: View, inputs: dict[str, Tensor]) -> Tensor:
         x = self._embedding.rows(inputs["tokens"]) if self._embedding else inputs["hidden"]
-        if self._fused and not self._riders:
+        extra = self._extra
+        if self._fused and not extra:
             return self._fused(view, x)
-        outputs, riders = [], self._riders
-        riders_view = self.cache.view(riders.packet) if riders else view
-        for from_end, (mixer, mlp, is_output) in enumerate(self._layers, -len(self._layers)):
+        outputs = []
+        for index, (mixer, mlp, is_output) in enumerate(self._layers):
             x = mixer(x, view) if isinstance(mixer, Attention) else mixer(x, inputs)
-            if riders and -from_end <= len(riders.mixers):
-                both = mlp(torch.cat([x, riders.mixers[from_end](riders.hidden, riders_view)]))
-                x, riders.hidden = both[: len(x)], both[len(x) :]
-            else:
-                x = mlp(x)
+            x = extra.through_mlp(len(self._layers) - index, mlp, x) if extra else mlp(x)
             if is_output:
                 outputs.append(x)
         return torch.stack(outputs)

@@ -48,7 +48,7 @@ def spy_on_host_reads(llm, monkeypatch):
     driver.verdict_first = False  # as on a GPU
     for name in ("item", "tolist", "cpu", "nonzero", "__bool__", "__int__", "__float__"):
         original = getattr(torch.Tensor, name)
-        monkeypatch.setattr(torch.Tensor, name, lambda x, f=original: reads.append(driver._ticks) or f(x))
+        monkeypatch.setattr(torch.Tensor, name, lambda x, f=original: reads.append(driver.ticks) or f(x))
     return reads
 
 

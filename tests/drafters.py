@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from spd import LLM
-from spd.engine.method import Method
 from spd.speculation.drafter import Drafter
+from spd.speculation.method import Method
 from spd.speculation.tree import Guess
 
 
@@ -35,8 +35,8 @@ class Oracle(Method, Drafter):
     place: Callable = always_right
     vocabulary: int = 96
 
-    def drafter(self, seat):
-        self.vocabulary = seat.target.spec.vocab_size
+    def drafter(self, context):
+        self.vocabulary = context.target.spec.vocab_size
         return self
 
     def guesses(self, tree, node):

@@ -12,9 +12,9 @@ from spd.speculation.spd.network import Network
 from spd.speculation.stored import target_digest, target_shape
 from spd.stages.backends.torch.backend import TorchBackend
 from spd.stages.families import describe_model
-from spd.stages.loader import Target
-from spd.stages.source import Source
-from spd.stages.weights import Checkpoint
+from spd.stages.loading.loader import Target
+from spd.stages.loading.source import Source
+from spd.stages.loading.weights import Checkpoint
 from tests import models
 
 

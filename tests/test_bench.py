@@ -1,17 +1,19 @@
 """The benchmark's bookkeeping. Speed itself is never asserted."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from spd import InputError, SamplingParams
 from spd.configs.schema import BenchConfig, Config, PipelineConfig, SpeculationConfig
-from spd.engine.answers import final_answer, load_checker
 from spd.engine.bench import bandwidth, projection
 from spd.engine.bench.figures import share_in_loops, wilson_interval
-from spd.engine.bench.heat import Heat
 from spd.engine.bench.random_model import llama_config
 from spd.engine.bench.run import bench
+from spd.engine.bench.trial import Trial
+from spd.engine.core.driver import Driver
+from spd.engine.jobs.answers import final_answer, load_checker
 from spd.stages.families import describe_model
 from tests import models
 from tests.processes import write_lines
@@ -24,7 +26,7 @@ def compare(tmp_path, monkeypatch):
 
     def run(model, settings, apart=False, **others):
         if not apart:
-            monkeypatch.setattr(Heat, "run_apart", Heat.run)
+            monkeypatch.setattr(Trial, "run_apart", Trial.run)
         config = Config(
             task="bench", model=model, device="cpu", threads=1, input=str(tmp_path), bench=settings,
             report=str(tmp_path / "report.json"), pipeline=PipelineConfig(transport="local"),
@@ -121,14 +123,22 @@ def test_a_setting_that_no_contender_reads_is_refused(llama):
         bench(Config(task="bench", model=llama, speculation=SpeculationConfig(extra=1), bench=BenchConfig(["auto"])))
 
 
-def test_a_projection_follows_the_slowest_stage(monkeypatch):
+def test_a_projection_follows_the_slowest_stage():
     spec = describe_model(llama_config(1024, 1024, 8, 8, 8, 1))
     free, dear = (projection.project(spec, 4, 2 / 3, 4.0, 0, overhead) for overhead in (0, 1))
     assert free["projected_speedup"] == pytest.approx(2, abs=0.01) == dear["ideal_speedup"]
     with_head = projection.project(spec, 4, 2 / 3, 4.0, 4 * spec.layer_costs[0], 0)
     assert with_head["projected_speedup"] == pytest.approx(0.8, abs=0.01)
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_the_cost_of_a_tick_is_the_time_of_one(monkeypatch, stages):
+    clock, tick = [0], Driver.tick
+    monkeypatch.setattr(Driver, "tick", lambda driver: clock.append(clock.pop() + 1) or tick(driver))
+    clocks = SimpleNamespace(perf_counter=lambda: 3.0 * clock[0], thread_time=lambda: 2.0 * clock[0])
+    monkeypatch.setattr(projection, "time", clocks)
     monkeypatch.setattr(projection, "TICKS", 10)
-    assert set(projection.tick_cost(1, "cpu")) == {"wall_seconds", "driver_seconds"}
+    assert projection.tick_cost(stages, "cpu") == {"wall_seconds": 3.0, "driver_seconds": 2.0}
 
 
 def test_the_share_of_tokens_in_loops():

@@ -9,7 +9,7 @@ from hydra.core.config_store import ConfigStore
 
 from spd import InputError, cli
 from spd.configs.schema import Config, TrainConfig
-from spd.engine.tasks import run_task
+from spd.engine.tasks.run import run_task
 from spd.overrides import CommandLine, UsageError
 from tests.drafters import local
 from tests.processes import ROOT, SPD, read_lines, run, torchrun, write_lines

@@ -14,9 +14,9 @@ from safetensors.torch import load_file
 
 from spd import InputError, SamplingParams
 from spd.configs.schema import Config, PipelineConfig, SpeculationConfig, TrainConfig
-from spd.engine.generate import generate
-from spd.engine.training import arbitration
-from spd.engine.training.run import train
+from spd.engine.tasks.generate import generate
+from spd.engine.tasks.train import train
+from spd.speculation.cospec import recipe as arbitration
 from spd.speculation.cospec.episodes import Decision, Episode, Step, advantages
 from spd.speculation.cospec.trainer import ArbitratorTrainer
 from tests import models
@@ -64,7 +64,7 @@ def test_decoding_with_a_cached_context_gives_trainings_probabilities(tmp_path, 
     draft = models.save_blurred(model, tmp_path / "draft")
     network = random_arbitrator(model, draft, tmp_path / "head")
     with local(model, 2, "cospec", draft_model=draft, head=tmp_path / "head", threshold=0.5, dtype=dtype) as llm:
-        own, episodes = llm.pipeline.driver.drafter.arbitrator, {}
+        own, episodes = llm.pipeline.driver.policy.arbiter.arbitrator, {}
         compute = own.chances
 
         def chances(rounds):
@@ -175,7 +175,7 @@ def test_an_interrupted_training_resumes_to_the_same_weights(rivals, tmp_path, m
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
             trained(rivals, tmp_path / "parts", epochs=1, updates=3)
-        monkeypatch.delattr(arbitration.Solver, "label", raising=False)
+        monkeypatch.delattr(arbitration.Rollouts, "label", raising=False)
     resumed = load_file(trained(rivals, tmp_path / "parts", epochs=1, updates=3) / "head.safetensors")
     assert all(torch.equal(whole[name], resumed[name]) for name in whole)
 
@@ -187,7 +187,7 @@ def test_an_arbitrator_and_its_training_folder_of_format_1_still_open(tmp_path, 
         (result,) = llm.generate("2a", SamplingParams(max_tokens=40), chat=False)
     assert result.stats == json.loads((sample / "stats.json").read_text()) and result.stats["kept_mismatches"]
     shutil.copytree(sample / "head/work", tmp_path / "head/work")
-    monkeypatch.delattr(arbitration.Solver, "play")  # all its work was done
+    monkeypatch.delattr(arbitration.Rollouts, "play")  # all its work was done
     resumed = load_file(trained(pair, tmp_path, epochs=1.0, updates=1) / "head.safetensors")
     torch.testing.assert_close(resumed, load_file(sample / "head/head.safetensors"))
 

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from spd import LLM, InputError, SamplingParams
-from spd.engine import assembly, memory
+from spd.engine.planning import memory
+from spd.engine.runtime import rank as assembly
 from spd.speculation.readback import Readback
 from spd.stages.backends import choice
 from spd.stages.backends.graphs import row_buckets
@@ -106,7 +107,11 @@ def test_two_way_blocks_replayed_equal_those_run_eagerly(llama, blurred, tmp_pat
     for replayed, results in seen.items():
         with local(llama, 1, method, head=tmp_path, graphs=replayed, **engine) as llm:
             drafter = llm.pipeline.driver.drafter
-            owner, name = (drafter.arbitrator, "_head") if method == "cospec" else (drafter, "_lm_head")
+            owner, name = (
+                (llm.pipeline.driver.policy.arbiter.arbitrator, "_head")
+                if method == "cospec"
+                else (drafter, "_lm_head")
+            )
             last_step = getattr(owner, name)
             setattr(owner, name, lambda x, f=last_step, kept=results: kept.append(x.clone()) or f(x))
             llm.generate(PROMPTS[:2], SamplingParams(max_tokens=10))

@@ -114,11 +114,11 @@ def test_an_llm_survives_idling_and_raises_when_its_rank_dies(llama):
         time.sleep(2.5)
         settings = SamplingParams(max_tokens=9)
         assert llm.generate([[1]], settings)[0].token_ids == other.generate([[1]], settings)[0].token_ids
-        (child,) = llm.pipeline.crew.children
+        (child,) = llm.pipeline.launcher.group.children
         os.kill(child.pid, signal.SIGKILL)
         with pytest.raises(RankFailure, match="rank 0 was killed by signal 9"):
             llm.generate([[1]], settings)
     with LLM(llama, 2, speculation="none", device="cpu") as llm:
         assert len(llm.generate([[1]], settings)[0].token_ids) == 9
-        (child,) = llm.pipeline.crew.children
+        (child,) = llm.pipeline.launcher.group.children
     assert child.returncode == 0

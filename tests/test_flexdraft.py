@@ -72,15 +72,15 @@ def test_both_modes_and_a_switch_between_them_give_the_plain_text(llama, trained
     for parallel_batch, modes in [(0, {False}), (3, {False, True}), (8, {True})]:
         with local(llama, stages, "flexdraft", head=trained, parallel_batch=parallel_batch, dtype="float32") as llm:
             drafter, used = llm.pipeline.driver.drafter, {}
-            ride = drafter.riders
+            source = drafter.extra_rows
 
-            def riders(judged, running, ride=ride, used=used):
-                result = ride(judged, running)
+            def extra_rows(judged, running, source=source, used=used):
+                result = source(judged, running)
                 for tree, _ in judged:
                     used.setdefault(tree, set()).add(result is not None)
                 return result
 
-            drafter.riders = riders
+            drafter.extra_rows = extra_rows
             results = llm.generate(PROMPTS, MIXED)
         assert [result.token_ids for result in results] == plain
         assert max(used.values(), key=len) == modes

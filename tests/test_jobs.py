@@ -10,9 +10,9 @@ import pytest
 
 from spd import InputError, SamplingParams
 from spd.configs.schema import Config, PipelineConfig, SpeculationConfig
-from spd.engine.generate import generate
 from spd.engine.jobs import reader
 from spd.engine.jobs.output import Output, OutputError
+from spd.engine.tasks.generate import generate
 from tests import models
 from tests.processes import read_lines, write_lines
 

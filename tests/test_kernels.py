@@ -1,13 +1,11 @@
 """The native kernels: right, and the same for a row whatever shares its packet."""
 
 from dataclasses import replace
-from importlib import import_module
 
 import pytest
 import torch
 
 from spd import SamplingParams
-from spd.moved import MOVED
 from spd.stages.backends import native
 from spd.stages.backends.interface import AttentionLayer, Norm
 from spd.stages.backends.native.backend import NativeBackend
@@ -97,13 +95,3 @@ def test_without_the_kernels_pytorch_runs_and_says_so(llama, monkeypatch, caplog
         (result,) = llm.generate([[1]], SamplingParams(max_tokens=10))
     assert models.is_greedy(llama, [1], result.token_ids)
     assert "plain PyTorch" in caplog.text
-
-
-def test_modules_that_have_moved_import_under_their_released_names():
-    from spd.stages import native as old_native
-    from spd.stages.backend import Norm as OldNorm
-    from spd.stages.native.backend import NativeBackend as OldNative
-    from spd.stages.torch_backend import TorchBackend as OldTorch
-
-    assert (old_native, OldNorm, OldNative, OldTorch) == (native, Norm, NativeBackend, TorchBackend)
-    assert all(import_module(old).__name__ == new for old, new in MOVED.items())

@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 
 from spd import InputError, SamplingParams
 from spd.configs.schema import Config, PipelineConfig, SpeculationConfig
-from spd.engine import assembly
-from spd.engine.doctor import doctor
+from spd.engine.runtime import rank as assembly
+from spd.engine.tasks.doctor import doctor
 from spd.stages.partition import balanced_split, layer_ranges
 from tests import models
 from tests.drafters import local

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from spd import SamplingParams
-from spd.speculation import budget
 from spd.speculation.lookup import drafter as lookup
 from spd.speculation.lookup.confidence import Confidence
-from spd.speculation.lookup.habits import Habits
 from spd.speculation.lookup.matches import KEPT, LONGEST, TextIndex
+from spd.speculation.lookup.ngrams import NgramCache
+from spd.speculation.policies import budget
 from spd.speculation.sampling import TARGET, Draw, Sampler, likeliest, uniform
 from spd.speculation.tree import Guess
 from tests import models
@@ -39,7 +39,7 @@ def test_the_index_finds_the_longest_match_with_bounded_work():
 
 
 def test_habits_average_what_the_target_ranked():
-    habits = Habits()
+    habits = NgramCache()
     habits.note([1, 2, 3], [Guess(7, 0.75), Guess(8, 0.25)])
     habits.note([9, 2, 3], [Guess(8, 0.75)])
     assert habits.recall([1, 2, 3]) == [

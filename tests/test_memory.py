@@ -9,8 +9,9 @@ from torch.utils._pytree import tree_leaves
 
 from spd import InputError, SamplingParams
 from spd.configs.schema import CacheConfig, Config, PipelineConfig
-from spd.engine import memory, rehearsal
-from spd.engine.doctor import doctor
+from spd.engine.planning import memory
+from spd.engine.runtime import rehearsal
+from spd.engine.tasks.doctor import doctor
 from tests import models
 from tests.drafters import Oracle, local, scattered
 from tests.heads import random_arbitrator, random_flex, random_head

@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -13,12 +14,14 @@ from tests import models
 from tests.drafters import local
 from tests.heads import random_head, spy_on_logits
 
+OWN_RECORDING = Path(__file__).parent / "samples/published-v11"
+
 
 @pytest.mark.parametrize("kernels", ["native", "torch"])
 @pytest.mark.parametrize("dedicated", [False, True])
-@pytest.mark.parametrize("name", ["spd_qwen3", "spd_qwen35"])
-def test_recorded_runs_are_reproduced(shared, name, dedicated, kernels):
-    folder = shared / "fixtures" / name
+@pytest.mark.parametrize("name", ["ours", "spd_qwen3", "spd_qwen35"])
+def test_recorded_runs_are_reproduced(request, name, dedicated, kernels):
+    folder = OWN_RECORDING if name == "ours" else request.getfixturevalue("shared") / "fixtures" / name
     cases, tensors = (
         json.loads((folder / "expected.json").read_text())["cases"],
         load_file(folder / "expected.safetensors"),

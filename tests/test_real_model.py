@@ -9,7 +9,7 @@ import torch
 
 from spd import LLM, InputError, SamplingParams
 from spd.configs.schema import DEFAULT_MODEL
-from spd.engine.prompts import Style
+from spd.engine.requests.prompts import Style
 from spd.engine.training.problems import problem
 from tests import models
 
@@ -31,7 +31,7 @@ def llm():
 
 def reference_logits(llm, prompt, result, dtype):
     torch.set_num_threads(2)
-    return models.reference_logits(DEFAULT_MODEL, llm._session.maker.encode(prompt, Style()), result.token_ids, dtype)
+    return models.reference_logits(DEFAULT_MODEL, llm.pipeline.maker.encode(prompt, Style()), result.token_ids, dtype)
 
 
 def test_float32_text_equals_transformers(llm):

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from spd import InputError, SamplingParams
 from spd.configs.schema import Config, SpeculationConfig
-from spd.engine.generate import generate
+from spd.engine.tasks.generate import generate
 from spd.speculation.drafter import Draft
 from spd.speculation.minedraft.policy import trimmed
 from tests import models
@@ -143,15 +143,15 @@ def test_settings_that_cannot_work(llama, method, settings, message):
 def watch(llm):
     """Returns a list that gains, for each tick, the requests running, those sent, and those drafted after sending."""
     driver, ticks = llm.pipeline.driver, []
-    schedule, draft = driver.scheduler.next_flight, driver.drafter.blocks
+    schedule, draft = driver.scheduler.next_packet, driver.drafter.blocks
 
-    def next_flight():
+    def next_packet():
         ticks.append((len(driver.scheduler.running), set(), set()))
         flight = schedule()
         ticks[-1] = (ticks[-1][0], {p.tree for p in flight.parts if p.tree.decoding} if flight else set(), set())
         return flight
 
-    driver.scheduler.next_flight = next_flight
+    driver.scheduler.next_packet = next_packet
     driver.drafter.blocks = lambda trees, length: ticks[-1][2].update(trees) or draft(trees, length)
     return ticks
 
@@ -186,13 +186,13 @@ def test_trimming_keeps_the_likeliest_paths():
 def test_trimming_gives_the_plain_text_in_no_more_rows(llama, blurred, plain):
     with local(llama, 1, "minedraft", draft_model=blurred, width=3, extra=2) as llm:
         scheduler, lengths = llm.pipeline.driver.scheduler, []
-        schedule = scheduler.next_flight
+        schedule = scheduler.next_packet
 
         def spy():
             flight = schedule()
             lengths.append([len(list(part.tree.nodes())) for part in flight.parts if part.tree.decoding])
             return flight
 
-        scheduler.next_flight = spy
+        scheduler.next_packet = spy
         assert [result.token_ids for result in llm.generate(PROMPTS, MIXED)] == plain
     assert all(sum(each) <= 3 * len(each) for each in lengths) and any(max(each, default=0) > 3 for each in lengths)

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from spd import SamplingParams
-from spd.engine.prompts import Style
+from spd.engine.requests.prompts import Style
 from tests import models
 from tests.drafters import Oracle, local, scattered
 from tests.heads import random_head
@@ -36,31 +36,32 @@ def test_each_request_equals_its_solo_run_and_all_memory_comes_back(llama, hybri
         answers = dict(zip(map(tuple, prompts), solo, strict=True))
         engine["speculation"] = Oracle(answers=answers, place=scattered, width=width, siblings=model == llama)
     with local(model, choose.randint(2, 4), dedicated_head=choose.random() < 0.5, **engine) as llm:
-        driver, maker = llm.pipeline.driver, llm._session.maker
-        scheduler = driver.scheduler
-        pools = (scheduler.free_blocks, scheduler.free_states, scheduler.spares.free)
+        driver, engine, maker = llm.pipeline.driver, llm.pipeline.engine, llm.pipeline.maker
+        scheduler, blocks = driver.scheduler, driver.scheduler.blocks
+        pools = (blocks.free_blocks, blocks.free_states, blocks.spares.free)
         before = [sorted(pool) for pool in pools]
         requests = [
             maker.make(i, prompt, maker.settings(i, {}, settings[i]), Style()) for i, prompt in enumerate(prompts)
         ]
-        arriving, aborted = list(requests), []
-        while arriving or scheduler.waiting or scheduler.running:
+        arriving, aborted, finished = list(requests), [], []
+        while arriving or engine.has_unfinished:
             if arriving and choose.random() < 0.3:
-                scheduler.waiting += arriving.pop().samples
+                engine.add(arriving.pop())
             if len(aborted) < 3 and choose.random() < 0.02 and (present := [*scheduler.running, *scheduler.waiting]):
                 aborted.append(choose.choice(present))
-                scheduler.abort(aborted[-1])
-            driver.tick()
+                engine.abort(aborted[-1].request)
+            finished += engine.step()
             held = [block for tree in scheduler.running.values() for block in tree.blocks]
-            assert sorted(held + scheduler.free_blocks) == before[0]
-        list(driver.run([]))
+            assert sorted(held + blocks.free_blocks) == before[0]
+        engine.drain()
+        assert set(finished) == set(requests) - {sequence.request for sequence in aborted}
         assert [sorted(pool) for pool in pools] == before
         assert driver.totals.preemptions > 0 and driver.totals.drafted > 0
 
     for request, expected in zip(requests, solo, strict=True):
-        (sample,) = request.samples
-        tokens = sample.tokens[len(request.prompt) :]
-        assert tokens == (expected[: len(tokens)] if sample in aborted else expected)
+        (sequence,) = request.sequences
+        tokens = sequence.tokens[len(request.prompt) :]
+        assert tokens == (expected[: len(tokens)] if sequence in aborted else expected)
 
 
 def test_real_rows_come_before_drafts_and_prefill_shares_their_packets(llama):
@@ -68,16 +69,16 @@ def test_real_rows_come_before_drafts_and_prefill_shares_their_packets(llama):
     oracle = Oracle(answers={tuple(prompt): [0] * 99 for prompt in prompts}, width=4)
     with local(llama, 1, oracle, max_rows=8, max_batch=12) as llm:
         scheduler, kinds = llm.pipeline.driver.scheduler, []
-        schedule = scheduler.next_flight
+        schedule = scheduler.next_packet
 
         def spy():
-            real = sum(len(sample.unsent) or 1 for sample in scheduler.running)
+            real = sum(len(sequence.unsent) or 1 for sequence in scheduler.running)
             flight = schedule()
             drafts = sum(len(list(part.tree.nodes())) - 1 for part in flight.parts)
             kinds.append((real >= 8, drafts > 0, {part.tree.decoding for part in flight.parts}))
             return flight
 
-        scheduler.next_flight = spy
+        scheduler.next_packet = spy
         llm.generate(prompts, SamplingParams(max_tokens=30))
     assert {(busy, drafted) for busy, drafted, _ in kinds} >= {(True, False), (False, True)}
     assert not any(busy and drafted for busy, drafted, _ in kinds)

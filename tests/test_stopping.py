@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from spd import InputError, SamplingParams
-from spd.engine.prompts import Style, request_maker
-from spd.engine.text import TextStream
+from spd.engine.requests.prompts import Style, request_maker
+from spd.engine.requests.text import TextStream
 from spd.stages.families import describe_model
-from spd.stages.source import Source
+from spd.stages.loading.source import Source
 from tests import models
 from tests.drafters import Oracle, local
 
@@ -109,7 +109,7 @@ def test_a_stream_never_splits_a_character(maker, every):
 def test_stops_and_streams_under_speculation_equal_plain(chatty):
     with local(chatty) as llm:
         (whole,) = llm.generate("Hi", SamplingParams(max_tokens=80, ignore_eos=True))
-        maker = llm._session.maker
+        maker = llm.pipeline.maker
         assert whole.text == maker.tokenizer.decode(whole.token_ids)
         stop = next(whole.text[i : i + 2] for i in range(10, 70) if "\ufffd" not in whole.text[i : i + 2])
         settings = SamplingParams(max_tokens=80, ignore_eos=True, stop=stop)

@@ -9,7 +9,7 @@ import pytest
 from spd import SamplingParams
 from spd.configs.schema import Config, PipelineConfig, SpeculationConfig
 from spd.engine.bench.timeline import draw
-from spd.engine.generate import generate
+from spd.engine.tasks.generate import generate
 from tests.heads import random_flex, random_head
 from tests.processes import write_lines
 

@@ -11,11 +11,11 @@ from safetensors.torch import load_file
 
 from spd import InputError, SamplingParams
 from spd.configs.schema import Config, PipelineConfig, SpeculationConfig, TrainConfig
+from spd.engine.tasks import train as training
 from spd.engine.training import distillation
-from spd.engine.training import run as training
-from spd.speculation.corpus import Corpus
-from spd.speculation.fitting import Fitting
 from spd.speculation.spd import network
+from spd.speculation.training.corpus import Corpus
+from spd.speculation.training.fitting import Fitting
 from tests import models
 from tests.drafters import local
 from tests.heads import random_head, reference_features, spy_on_logits

@@ -7,10 +7,10 @@ from threading import Barrier
 import pytest
 import torch
 
-from spd.comm.board import Board, Place
 from spd.comm.distributed import GlooTransport
 from spd.comm.local import LocalNetwork
 from spd.comm.sockets import SocketTransport
+from spd.comm.store import Placement, Store
 from spd.comm.transport import RankFailure
 from tests.processes import ROOT, run
 
@@ -57,7 +57,7 @@ def test_waiting_for_a_rank_that_has_left_is_a_deadlock():
 @pytest.mark.parametrize("sockets", [False, True])
 def test_messages_and_tensors_of_any_size_keep_their_order(sockets):
     messages = [bytes([size % 251]) * size for size in (1, 4091, 4092, 4093, 900_000, 7)] * 8 + [b""]
-    board, barrier, given = Board.host(), Barrier(2), {}
+    store, barrier, given = Store.host(), Barrier(2), {}
 
     def program(rank, _):
         def gather(value):
@@ -65,7 +65,7 @@ def test_messages_and_tensors_of_any_size_keep_their_order(sockets):
             barrier.wait()
             return [given[peer, value is None] for peer in range(2)]
 
-        meeting = Board.join(board.port), Place(rank, 2, rank, 2)
+        meeting = Store.join(store.port), Placement(rank, 2, rank, 2)
         transport = SocketTransport(*meeting, gather) if sockets else GlooTransport(*meeting)
         received = [transport.take(0) if rank else transport.post(1, message) for message in messages]
         mine, theirs = (torch.full((2, 500_000), rank + 1, dtype=torch.bfloat16) for _ in range(2))

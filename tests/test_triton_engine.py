@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from spd import InputError, SamplingParams
-from spd.engine import assembly
+from spd.engine.runtime import rank as assembly
 from spd.stages.backends.triton.backend import TritonBackend
 from spd.stages.backends.triton.interpreter import Interpreter
 from tests import doubles, models

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from spd import SamplingParams
-from spd.engine import assembly
+from spd.engine.runtime import rank as assembly
 from spd.stages.backends.triton import cache, tiles, tuning
 from spd.stages.backends.triton.backend import TritonBackend
 from spd.stages.backends.triton.interpreter import Interpreter

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from spd.engine.method import Method, Seat
-from spd.engine.round_methods import DraftMethod
-from spd.speculation.cospec.arbitrator import Arbitrating
-from spd.speculation.drafter import Drafter, Round
+from spd.speculation.draft.method import DraftMethod
+from spd.speculation.drafter import Arbiter, Drafter, Round
 from spd.speculation.lookup.drafter import BareLookup
-from spd.speculation.policy import Policy
-from spd.speculation.rounds import Rounds
+from spd.speculation.method import DriverContext, Method
+from spd.speculation.policies.base import Policy
+from spd.speculation.policies.rounds import Rounds
 from spd.speculation.sampling import digest
 from spd.speculation.tree import Tree
 
@@ -19,7 +18,7 @@ from spd.speculation.tree import Tree
 class Chain(Method):
     """For wide ticks: the longest match's continuation, sent as one chain."""
 
-    def drafter(self, seat: Seat) -> Drafter:
+    def drafter(self, context: DriverContext) -> Drafter:
         return BareLookup()
 
 
@@ -32,13 +31,12 @@ class OneGroup(Rounds):
 class LockStep(DraftMethod):
     """MineDraft's baseline: one batch that drafts, and then verifies."""
 
-    def policy(self, drafter: Drafter, seat: Seat) -> Policy:
-        return OneGroup(drafter, seat.stages, seat.max_rows, self.width)
+    def policy(self, drafter: Drafter, context: DriverContext) -> Policy:
+        return OneGroup(drafter, context.stages, context.max_rows, self.width)
 
 
-class Coin(Arbitrating):
-    def __init__(self, drafter: Drafter, keep: float) -> None:
-        super().__init__(drafter)
+class Coin(Arbiter):
+    def __init__(self, keep: float) -> None:
         self._keep = keep
 
     def arbitrate(self, rounds: Sequence[Round]) -> list[list[bool]]:
@@ -55,5 +53,5 @@ class RandomArbitration(DraftMethod):
     def lossy_settings(self) -> dict[str, Any]:
         return {"keep": self.keep}
 
-    def drafter(self, seat: Seat) -> Drafter:
-        return Coin(super().drafter(seat), self.keep)
+    def policy(self, drafter: Drafter, context: DriverContext) -> Policy:
+        return Rounds(drafter, context.stages, context.max_rows, self.width, arbiter=Coin(self.keep))

@@ -14,19 +14,17 @@ from spd.engine.bench.baselines import Chain, LockStep, RandomArbitration
 from spd.engine.bench.gguf_file import suits_gguf
 from spd.engine.bench.outcome import Engine, Outcome
 from spd.engine.bench.peers import Transformers, llama_cpp_engine
-from spd.engine.method import MethodMaker
-from spd.engine.methods import DRAFT_WIDTH, METHODS, draft_settings
-from spd.engine.pipeline import Pipeline
-from spd.engine.plan import choose_device
-from spd.engine.report import Totals
-from spd.engine.request import Request
-from spd.engine.session import Session
+from spd.engine.core.totals import Totals
+from spd.engine.requests.request import Request
+from spd.engine.runtime.pipeline import Pipeline
+from spd.speculation.draft.method import WIDTH, draft_fields
+from spd.speculation.method import MethodMaker
+from spd.speculation.registry import METHODS, method_class
 from spd.stages.errors import InputError
-from spd.stages.source import Source
 from spd.stages.spec import ModelSpec
 
 # The `speculation` settings that each of ours reads, and then every contender's options.
-READS = {name: ("width", *keys) for name, keys in METHODS.items()} | {"none": (), "chain": ("width",)}
+READS = {name: ("width", *method_class(name).reads) for name in METHODS} | {"none": (), "chain": ("width",)}
 READS |= dict.fromkeys(("lockstep", "random"), ("width", "model"))
 OPTIONS = {name: ("stages", "dedicated_head", "max_batch", "threads", "target", *keys) for name, keys in READS.items()}
 OPTIONS["random"] += ("keep",)
@@ -98,17 +96,14 @@ class Contender:
         )
 
     def baseline(self, config: Config) -> MethodMaker | None:
-        width = config.speculation.width or DRAFT_WIDTH
+        width = config.speculation.width or WIDTH
         if self.method == "chain":
             return lambda _: Chain("chain", width=width)
         if self.method in METHODS:
             return None
-        draft = draft_settings(
-            config.speculation, Source.of_model(config.model, config.revision), choose_device(config)
-        )
         if self.method == "lockstep":
-            return lambda _: LockStep(width=width, **draft)
-        return lambda _: RandomArbitration(width=width, keep=self.options["keep"], **draft)
+            return lambda setup: LockStep(width=width, **draft_fields(setup))
+        return lambda setup: RandomArbitration(width=width, keep=self.options["keep"], **draft_fields(setup))
 
     @contextmanager
     def start(self, config: Config, context: int) -> Iterator[Engine]:
@@ -126,13 +121,12 @@ class Contender:
 
 class Ours:
     def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline, self._session = pipeline, Session(pipeline)
-        self._session.load()
+        self._pipeline = pipeline.load()
 
     def __call__(self, requests: Sequence[Request]) -> Outcome:
         pipeline, plan = self._pipeline, self._pipeline.plan
         pipeline.driver.totals = Totals()
-        for _ in self._session.run(requests):
+        for _ in pipeline.engine.run(requests):
             pass
         plain = pipeline.method.name == "none" and pipeline.config.max_batch == 1
         weights = sum(plan.spec.layer_costs) + plan.spec.embedding_parameters

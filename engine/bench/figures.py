@@ -6,7 +6,7 @@ from typing import Any
 
 from spd.engine.bench.contenders import Contender
 from spd.engine.bench.outcome import Outcome
-from spd.engine.report import Totals
+from spd.engine.core.totals import Totals
 
 LOOP_LENGTH = 16
 Z_95 = 1.96

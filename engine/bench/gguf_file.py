@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from spd.stages.errors import InputError
-from spd.stages.source import Source
+from spd.stages.loading.source import Source
+from spd.stages.loading.weights import Checkpoint
 from spd.stages.spec import ModelSpec
-from spd.stages.weights import Checkpoint
 
 KINDS = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
 

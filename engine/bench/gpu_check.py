@@ -48,7 +48,7 @@ def attempt(step: Step, seconds: float = 0) -> Outcome:
 
 
 def _child(step: Step, results: Connection) -> None:
-    logging.getLogger("spd.engine.plan").setLevel(logging.ERROR)  # that the weights are random is no news here
+    logging.getLogger("spd.engine.planning.plan").setLevel(logging.ERROR)  # that the weights are random is no news here
     results.send(attempt(step))
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from spd.engine.report import Totals
-from spd.engine.request import Request
+from spd.engine.core.totals import Totals
+from spd.engine.requests.request import Request
 
 
 @dataclass

@@ -14,12 +14,12 @@ import torch
 from spd.configs.schema import Config
 from spd.engine.bench.gguf_file import write_gguf
 from spd.engine.bench.outcome import Engine, Outcome
-from spd.engine.memory import usable_cores
-from spd.engine.plan import choose_device
-from spd.engine.request import Request
+from spd.engine.planning.memory import usable_cores
+from spd.engine.planning.plan import choose_device
+from spd.engine.requests.request import Request
 from spd.stages.errors import InputError
 from spd.stages.families import describe_model
-from spd.stages.source import Source
+from spd.stages.loading.source import Source
 
 LLAMA_BATCH = 512  # its own default
 
@@ -116,7 +116,7 @@ class LlamaCpp:
     def __call__(self, requests: Sequence[Request]) -> Outcome:
         outcome = Outcome(threads=self._threads)
         for request in requests:
-            if request.settings["temperature"] or request.samples[0].sampler.penalises:
+            if request.settings["temperature"] or request.sequences[0].sampler.penalises:
                 raise InputError("The llama.cpp contender is greedy, with no penalties. Leave it, or them, out.")
             tokens, times = list(request.prompt), [time.perf_counter()]
             for token in self._tokens(tokens):

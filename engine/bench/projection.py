@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 from spd.configs.schema import SamplingParams
 from spd.engine.bench.random_model import llama_config, llama_shapes
 from spd.engine.llm import LLM
-from spd.engine.method import Method, Seat
 from spd.speculation.drafter import Drafter
+from spd.speculation.method import DriverContext, Method
 from spd.speculation.tree import Guess, Node, Tree
 from spd.stages.partition import balanced_split, layer_ranges
 from spd.stages.spec import ModelSpec
@@ -29,7 +29,7 @@ class Zeros(Drafter):
 
 
 class FullPipeline(Method):
-    def drafter(self, seat: Seat) -> Drafter:
+    def drafter(self, context: DriverContext) -> Drafter:
         return Zeros()
 
 
@@ -46,9 +46,9 @@ def tick_cost(stages: int, device: str) -> dict[str, float]:
         )
         with LLM(folder, stages, speculation=FullPipeline("full"), device=device, threads=1, max_batch=1) as llm:
             for _ in range(TRIES):
-                wall, own = time.perf_counter(), time.thread_time()
-                (result,) = llm.generate([[0]], SamplingParams(max_tokens=TICKS))
-                ticks = result.stats["ticks"] + stages
+                wall, own, before = time.perf_counter(), time.thread_time(), llm.pipeline.driver.ticks
+                llm.generate([[0]], SamplingParams(max_tokens=TICKS))
+                ticks = llm.pipeline.driver.ticks - before
                 costs.append(((time.perf_counter() - wall) / ticks, (time.thread_time() - own) / ticks))
     return dict(zip(("wall_seconds", "driver_seconds"), sorted(costs)[TRIES // 2], strict=True))
 

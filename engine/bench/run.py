@@ -11,27 +11,27 @@ from typing import Any
 
 import torch
 
-from spd.comm.board import torchrun_place
+from spd.comm.store import torchrun_place
 from spd.configs.schema import Config, SpeculationConfig
-from spd.engine import params
-from spd.engine.answers import load_checker
 from spd.engine.bench.bandwidth import read_bandwidth
 from spd.engine.bench.contenders import READS, Contender, default_contenders
 from spd.engine.bench.figures import LOOP_LENGTH, Rounds, compare, outputs, share_in_loops
-from spd.engine.bench.heat import Heat
 from spd.engine.bench.projection import project, tick_cost
 from spd.engine.bench.show import aligned, plot, table
-from spd.engine.generate import check_paths, save_report
+from spd.engine.bench.trial import Trial
+from spd.engine.core.totals import REPORT_VERSION
+from spd.engine.jobs.answers import load_checker
 from spd.engine.jobs.job import read_lines
 from spd.engine.jobs.lines import Line
+from spd.engine.jobs.paths import check_paths, save_report
 from spd.engine.jobs.reader import JobFile
-from spd.engine.memory import usable_cores
-from spd.engine.plan import choose_device, make_plan
-from spd.engine.prompts import Style
-from spd.engine.report import REPORT_VERSION
+from spd.engine.planning.memory import usable_cores
+from spd.engine.planning.plan import choose_device, make_plan
+from spd.engine.requests import params
+from spd.engine.requests.prompts import Style
 from spd.stages.errors import InputError
 from spd.stages.families import describe_model
-from spd.stages.source import Source
+from spd.stages.loading.source import Source
 from spd.stages.spec import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ def bench(config: Config) -> int:
         if not (own := {name: lines[share] for name, lines in sets.items() if lines[share]}):
             break
         for contender in contenders:
-            outcomes = Heat(config, contender, own, sampling).run_apart()
+            outcomes = Trial(config, contender, own, sampling).run_apart()
             rounds[contender.label].append(outcomes)
             first = next(iter(outcomes.values()))
             if first.bytes_per_token or contender is contenders[0]:

@@ -10,9 +10,9 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from spd.engine import params
 from spd.engine.jobs.lines import Line
-from spd.stages.source import Source
+from spd.engine.requests import params
+from spd.stages.loading.source import Source
 
 VERSION = "1"
 PARTS = ("model or dtype", "sampling settings or use of cospec", "prompt or chat settings")

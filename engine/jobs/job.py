@@ -12,11 +12,11 @@ from spd.engine.jobs.lines import Line, read_line
 from spd.engine.jobs.openai import BatchLine, is_batch_line
 from spd.engine.jobs.output import Output
 from spd.engine.jobs.reader import JobFile
-from spd.engine.progress import Progress
-from spd.engine.prompts import Style
-from spd.engine.request import Request
-from spd.engine.session import Session
+from spd.engine.requests.prompts import Style
+from spd.engine.requests.request import Request
+from spd.engine.runtime.pipeline import Pipeline
 from spd.stages.errors import InputError
+from spd.stages.progress import Progress
 
 log = logging.getLogger(__name__)
 
@@ -34,12 +34,14 @@ def read_lines(file: JobFile, style: Style) -> Iterator[Line]:
 class Job:
     """Ids are kept in a temporary database on disk, so memory does not grow with the job."""
 
-    def __init__(self, session: Session, file: JobFile, output: Output, sampling: dict[str, Any], style: Style) -> None:
-        self._session, self._file, self._output = session, file, output
+    def __init__(
+        self, pipeline: Pipeline, file: JobFile, output: Output, sampling: dict[str, Any], style: Style
+    ) -> None:
+        self._pipeline, self._file, self._output = pipeline, file, output
         self._sampling, self._style = sampling, style
-        plan = session.pipeline.plan
+        plan = pipeline.plan
         self._model = fingerprint.model_hash(plan.source, plan.dtype)
-        self._lossy = session.pipeline.method.lossy_settings()
+        self._lossy = pipeline.method.lossy_settings()
         self._ids = sqlite3.connect("")
         self._ids.executescript(
             """
@@ -77,17 +79,17 @@ class Job:
 
     def run(self, echo: bool = False) -> None:
         """With `echo`, the first sample of each request streams to stdout as well."""
-        totals = self._session.totals
+        totals = self._pipeline.totals
         self._drop_outdated_errors()
         with Progress("job", self.total, "requests", self._done, shown=not echo) as progress, closing(self._ids):
-            with closing(self._session.run(self._requests(progress))) as ticks:
+            with closing(self._pipeline.engine.run(self._requests(progress))) as ticks:
                 for finished in ticks:
                     for request in self._running if echo else ():
-                        if stream := request.samples[0].stream:
+                        if stream := request.sequences[0].stream:
                             print(stream.take(), end="\n" * (request in finished), flush=True)
                     for request in finished:
                         line, mark = self._running.pop(request)
-                        model, tokenizer = self._session.pipeline.config.model, self._session.maker.tokenizer
+                        model, tokenizer = self._pipeline.config.model, self._pipeline.maker.tokenizer
                         self._write(line.answer(request.result(), model, tokenizer), mark)
                     self._sync()
                     rate = "" if totals.acceptance is None else f", acceptance {totals.acceptance:.2f}"
@@ -100,7 +102,7 @@ class Job:
             settings: dict[str, Any] = {}
             if not line.error:
                 try:
-                    settings = self._session.maker.settings(line.id, self._sampling, line.settings)
+                    settings = self._pipeline.maker.settings(line.id, self._sampling, line.settings)
                     self._claim_id(place, line)
                 except InputError as error:
                     line.error = str(error)
@@ -128,7 +130,7 @@ class Job:
         return fingerprint.of_result(self._model, settings, line, self._lossy)
 
     def _error_mark(self, line: Line) -> str:
-        job = [self._model, self._sampling, asdict(self._style), self._session.maker.context]
+        job = [self._model, self._sampling, asdict(self._style), self._pipeline.maker.context]
         return fingerprint.of_error(job, line)
 
     def _drop_outdated_errors(self) -> None:
@@ -140,7 +142,7 @@ class Job:
         self._output.repair((lambda n: self._any(f"{outdated} and number = {n}")) if self._any(outdated) else None)
 
     def _requests(self, progress: Progress) -> Iterator[Request]:
-        totals = self._session.totals
+        totals = self._pipeline.totals
         for line, settings in self._lines():
             if self._is_answered(line):
                 totals.resumed += 1
@@ -148,7 +150,7 @@ class Job:
             try:
                 if line.error:
                     raise InputError(line.error)
-                request = self._session.maker.make(line.id, line.prompt, settings, line.style)
+                request = self._pipeline.maker.make(line.id, line.prompt, settings, line.style)
             except InputError as error:
                 self._refuse(line, str(error))
                 progress.advance(1)
@@ -157,7 +159,7 @@ class Job:
                 yield request
 
     def _refuse(self, line: Line, reason: str) -> None:
-        totals, mark = self._session.totals, self._error_mark(line)
+        totals, mark = self._pipeline.totals, self._error_mark(line)
         totals.requests += 1
         totals.failed += 1
         if totals.failed <= MOST_ERRORS_SHOWN:

@@ -4,11 +4,11 @@ import json
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from spd.engine import params
 from spd.engine.jobs.reader import Record
-from spd.engine.prompts import Prompt, Style
-from spd.engine.request import Result
-from spd.engine.text import Tokenizer
+from spd.engine.requests import params
+from spd.engine.requests.prompts import Prompt, Style
+from spd.engine.requests.request import Result
+from spd.engine.requests.text import Tokenizer
 from spd.stages.errors import InputError, near_miss
 
 PROMPT_KEYS = ("prompt", "messages", "prompt_token_ids", "turns")

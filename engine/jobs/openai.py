@@ -4,10 +4,10 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
-from spd.engine import params
 from spd.engine.jobs.lines import Line, read_prompt
-from spd.engine.request import Choice, Result
-from spd.engine.text import Tokenizer
+from spd.engine.requests import params
+from spd.engine.requests.request import Choice, Result
+from spd.engine.requests.text import Tokenizer
 from spd.speculation.sampling import digest
 from spd.stages.errors import InputError, near_miss
 

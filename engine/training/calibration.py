@@ -10,17 +10,17 @@ from dataclasses import dataclass, field
 
 from spd.configs.schema import DEFAULT_MODEL, SamplingParams
 from spd.engine.llm import LLM
-from spd.engine.method import Method, Seat
-from spd.engine.prompts import Style, request_maker
+from spd.engine.requests.prompts import Style, request_maker
 from spd.engine.training.topics import OPENINGS, question_start
-from spd.speculation.drafter import Drafter
+from spd.speculation.drafter import MOST_GUESSES, Drafter
 from spd.speculation.lookup.confidence import PRIOR, Confidence, Evidence
-from spd.speculation.lookup.drafter import MOST_GUESSES, LookupDrafter
+from spd.speculation.lookup.drafter import LookupDrafter
+from spd.speculation.method import DriverContext
 from spd.speculation.spd.checkpoint import bundled_head
-from spd.speculation.spd.drafter import SpdDrafter
+from spd.speculation.spd.method import SpdMethod
 from spd.speculation.tree import Guess, Tree
 from spd.stages.families import describe_model
-from spd.stages.source import Source
+from spd.stages.loading.source import Source
 
 TEMPERATURES = (0.0, 0.0, 0.0, 0.0, 1.0, 1.0, 0.7, 0.3)
 RATES = (0.1, 0.05, 0.02, 0.01, 0.005, 0.002)  # one epoch at each
@@ -41,14 +41,11 @@ class Witness(LookupDrafter):
 
 
 @dataclass
-class Witnessing(Method):
+class Witnessing(SpdMethod):
     examples: Examples = field(default_factory=lambda: defaultdict(list))
 
-    def drafter(self, seat: Seat) -> Drafter:
-        assert self.head
-        witness = Witness(
-            SpdDrafter(self.head, seat.target, seat.size, seat.row_numbers, MOST_GUESSES, ratio_rule=False)
-        )
+    def drafter(self, context: DriverContext) -> Drafter:
+        witness = Witness(self.head_drafter(context, MOST_GUESSES))
         witness.examples = self.examples
         return witness
 
@@ -58,7 +55,7 @@ def fit(examples: list[tuple[Evidence, int]]) -> dict[str, float]:
     for rate in RATES:
         for evidence, token in choose.sample(examples, len(examples)):
             confidence.update(evidence, token, rate)
-    return {clue: round(weight, 2) for clue, weight in sorted(confidence.weights.items())}
+    return {feature: round(weight, 2) for feature, weight in sorted(confidence.weights.items())}
 
 
 def main() -> None:

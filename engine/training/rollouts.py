@@ -1,34 +1,50 @@
-"""Has the engine solve problems for the arbitrator's training, and grades what it wrote."""
+"""Runs a recipe that learns from problems: the target is split as in any job, and the driver trains."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import logging
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from spd.engine.answers import Checker
+from spd.configs.schema import Config
+from spd.engine.jobs.answers import Checker, load_checker
 from spd.engine.jobs.job import read_lines
 from spd.engine.jobs.reader import JobFile
-from spd.engine.method import Seat
-from spd.engine.prompts import RequestMaker, Style
-from spd.engine.request import Request
-from spd.engine.round_methods import DraftMethod
-from spd.engine.session import Session
-from spd.speculation.cospec.arbitrator import Arbitrator
-from spd.speculation.cospec.checkpoint import StoredArbitrator
-from spd.speculation.cospec.episodes import LABELS, Episode, Explorer
-from spd.speculation.drafter import Drafter
-from spd.speculation.sampling import digest
+from spd.engine.requests.prompts import RequestMaker, Style
+from spd.engine.requests.request import Request
+from spd.engine.runtime.pipeline import Pipeline
+from spd.speculation.method import Method, MethodSetup
+from spd.speculation.stored import target_digest
+from spd.speculation.training.folder import claim
+from spd.speculation.training.recipe import Problem, ProblemRecipe
 from spd.stages.errors import InputError
-from spd.stages.spec import ModelSpec
+
+log = logging.getLogger(__name__)
 
 
-@dataclass
-class Problem:
-    prompt: list[int]
-    settings: dict[str, Any]
-    answer: Any
+def learn_from_problems(config: Config, kind: type[ProblemRecipe]) -> None:
+    recipes = []
+
+    def method(setup: MethodSetup) -> Method:
+        recipes.append(kind(config, setup))
+        return recipes[0].method
+
+    with Pipeline(config, method, disposable=True) as pipeline:
+        if not pipeline.is_driver:
+            pipeline.load()
+            return
+        assert config.input and config.output
+        recipe, plan, checker = recipes[0], pipeline.plan, load_checker(config.checker)
+        if pipeline.maker.tokenizer is None:
+            raise InputError(f"{config.model} has no tokenizer, so its answers cannot be checked. Add one.")
+        style, settings = Style(config.chat, config.system_prompt, config.chat_template_kwargs), recipe.settings
+        shared = {"temperature": 0.0, "max_tokens": settings.answer_tokens, "seed": settings.seed}
+        problems, content = read_problems(Path(config.input), pipeline.maker, style, shared)
+        identity: dict[str, Any] = {"model": target_digest(plan.source, plan.spec), "input": content}
+        identity |= {"train.seed": settings.seed, "train.answer_tokens": settings.answer_tokens, **asdict(style)}
+        identity |= {"checker": config.checker, **recipe.identity()}
+        with claim(Path(config.output).expanduser(), identity) as work:
+            recipe.train(EngineSolver(pipeline.load(), problems, checker), work)
+        log.info("Use it with speculation.head=%s. Check its accuracy with task=bench first.", config.output)
 
 
 def read_problems(path: Path, maker: RequestMaker, style: Style, shared: dict[str, Any]) -> tuple[list[Problem], str]:
@@ -49,77 +65,42 @@ def read_problems(path: Path, maker: RequestMaker, style: Style, shared: dict[st
         return problems, file.digest()
 
 
-@dataclass(kw_only=True)
-class Exploring(DraftMethod):
-    """`speculation=cospec`, with an arbitrator that training replaces as it goes."""
+class EngineSolver:
+    """The `Solver` of speculation/training/recipe.py."""
 
-    @property
-    def models(self) -> list[ModelSpec]:
-        return [self.spec] * 4  # the drafter, the arbitrator, and the float32 copy that is trained
+    def __init__(self, pipeline: Pipeline, problems: list[Problem], checker: Checker) -> None:
+        self.problems, self.eos_tokens, self.device = problems, pipeline.maker.eos_tokens, pipeline.rank.device
+        self._engine, self._maker, self._checker = pipeline.engine, pipeline.maker, checker
+        self._queued: list[Request] = []
 
-    def spare_slots(self, stages: int, max_rows: int) -> int:
-        return 2 * max_rows
+    def begin(self, problem: Problem, seed: int | None = None) -> list[int]:
+        return self._queue(self._request(problem, problem.prompt, {} if seed is None else {"seed": seed}))
 
-    def drafter(self, seat: Seat) -> Drafter:
-        self._seat, self.explorer = seat, Explorer(super().drafter(seat))
-        return self.explorer
+    def resume(self, problem: Problem, tokens: list[int]) -> list[int]:
+        whole = self._request(problem, problem.prompt, {})
+        if tokens[-1] in whole.stop_tokens or len(tokens) >= whole.max_length:
+            return tokens
+        return self._queue(
+            self._request(problem, tokens, {"max_tokens": whole.max_length - len(tokens), "min_tokens": 0})
+        )
 
-    @torch.inference_mode()
-    def use(self, stored: StoredArbitrator) -> None:
-        seat, self.explorer.arbitrator = self._seat, None  # frees the old one first
-        self.explorer.arbitrator = Arbitrator(stored, self.draft_model(seat), seat.size, seat.max_rows)
+    def run(self) -> None:
+        queued, self._queued = self._queued, []
+        for _ in self._engine.run(queued):
+            pass
 
-
-class Solver:
-    def __init__(self, session: Session, explorer: Explorer, checker: Checker) -> None:
-        self._session, self._explorer, self._checker = session, explorer, checker
-
-    def play(self, problems: Sequence[Problem], salt: object = None) -> list[Episode]:
-        """One rollout of each. With a `salt`, each is seeded anew, so that repeats of a problem differ."""
-        requests = []
-        for index, problem in enumerate(problems):
-            seed = {} if salt is None else {"seed": digest(salt, index)}
-            requests.append(self._request(problem, problem.prompt, seed))
-        episodes = [self._explorer.follow(request.samples[0].tokens) for request in requests]
-        self._run(requests)
-        self._explorer.episodes.clear()
-        for problem, episode, request in zip(problems, episodes, requests, strict=True):
-            episode.correct = bool(self._checker(request.result().text, problem.answer))
-        return episodes
-
-    def label(self, problems: Sequence[Problem]) -> list[Episode]:
-        """Lossless rollouts. Each is the target's branch of its own mismatches, so only the draft's is left to run."""
-        episodes, branches = self.play(problems), []
-        for problem, episode in zip(problems, episodes, strict=True):
-            for step in episode.steps:
-                (decision,) = step.decisions
-                start = episode.tokens[: step.context] + step.drafts[: decision.place + 1]
-                branches.append((problem, episode, decision, start, self._rest(problem, start)))
-        self._run([rest for *_, rest in branches if rest])
-        for problem, episode, decision, start, rest in branches:
-            text = self._text(problem, rest.samples[0].tokens if rest else start)
-            decision.label = LABELS[bool(self._checker(text, problem.answer)), episode.correct]
-        return episodes
+    def is_right(self, problem: Problem, tokens: list[int]) -> bool:
+        """The checker sees the text as a result would have it, cut at the first stop."""
+        (sequence,) = self._request(problem, problem.prompt, {}).sequences
+        for token in tokens[len(problem.prompt) :]:
+            if not sequence.finish_reason:
+                sequence.tokens.append(token)
+                sequence.committed(0)
+        return bool(self._checker(sequence.stream.text if sequence.stream else "", problem.answer))
 
     def _request(self, problem: Problem, tokens: list[int], changes: dict[str, Any]) -> Request:
-        return self._session.maker.make(0, tokens, problem.settings | changes, Style())
+        return self._maker.make(0, tokens, problem.settings | changes, Style())
 
-    def _rest(self, problem: Problem, start: list[int]) -> Request | None:
-        """The request that finishes a branch, unless it is finished."""
-        whole = self._request(problem, problem.prompt, {})
-        if start[-1] in whole.stop_tokens or len(start) >= whole.max_length:
-            return None
-        return self._request(problem, start, {"max_tokens": whole.max_length - len(start), "min_tokens": 0})
-
-    def _text(self, problem: Problem, tokens: list[int]) -> str:
-        """As a result would have it, cut at the first stop."""
-        (sample,) = self._request(problem, problem.prompt, {}).samples
-        for token in tokens[len(problem.prompt) :]:
-            if not sample.finish_reason:
-                sample.tokens.append(token)
-                sample.committed(0)
-        return sample.stream.text if sample.stream else ""
-
-    def _run(self, requests: Sequence[Request]) -> None:
-        for _ in self._session.run(requests):
-            pass
+    def _queue(self, request: Request) -> list[int]:
+        self._queued.append(request)
+        return request.sequences[0].tokens

@@ -1,6 +1,6 @@
 """Openings from which a chat model invents its own training questions. An empty one leaves it free."""
 
-from spd.engine.prompts import RequestMaker, Style
+from spd.engine.requests.prompts import RequestMaker, Style
 
 MARKER = "\x00"  # stands for the user's words, to find what a chat template puts before them
 OPENINGS = (

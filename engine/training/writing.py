@@ -12,16 +12,15 @@ from typing import Any
 from spd.engine.jobs.job import read_lines
 from spd.engine.jobs.lines import Line
 from spd.engine.jobs.reader import JobFile
-from spd.engine.method import Method, Seat
-from spd.engine.progress import Progress
-from spd.engine.prompts import Prompt, RequestMaker, Style
-from spd.engine.request import Request
-from spd.engine.session import Session
-from spd.engine.training.settings import FlexSettings, HeadSettings
+from spd.engine.requests.prompts import Prompt, RequestMaker, Style
+from spd.engine.requests.request import Request
+from spd.engine.runtime.pipeline import Pipeline
 from spd.engine.training.topics import OPENINGS, question_start
-from spd.speculation.corpus import Corpus, Example, Recorder
 from spd.speculation.drafter import Drafter
+from spd.speculation.method import DriverContext, Method
+from spd.speculation.training.corpus import Corpus, Example, Recorder
 from spd.stages.errors import InputError
+from spd.stages.progress import Progress
 
 QUESTION_TOKENS = 112
 SHARD_TOKENS = 16_384
@@ -35,8 +34,8 @@ class Recording(Method):
     def taps(self) -> Sequence[int]:
         return self.anchors[1:]
 
-    def drafter(self, seat: Seat) -> Drafter:
-        return Recorder(self.taps, seat.target, seat.row_numbers)
+    def drafter(self, context: DriverContext) -> Drafter:
+        return Recorder(self.taps, context.target, context.row_numbers)
 
 
 @dataclass
@@ -51,10 +50,10 @@ class Task:
 class Writer:
     """Prompts are numbered and seeded by number, so an interrupted run only writes what is missing."""
 
-    def __init__(self, session: Session, corpus: Corpus, settings: HeadSettings | FlexSettings, style: Style) -> None:
-        recorder = session.pipeline.driver.drafter
+    def __init__(self, pipeline: Pipeline, corpus: Corpus, settings: Any, style: Style) -> None:
+        recorder = pipeline.driver.drafter
         assert isinstance(recorder, Recorder)
-        self._session, self._maker, self._recorder = session, session.maker, recorder
+        self._engine, self._maker, self._recorder = pipeline.engine, pipeline.maker, recorder
         self._corpus, self._settings, self._style = corpus, settings, style
         self._written = sum(len(corpus.targets(index)) for index in range(len(corpus)))
         self._promised = 0  # the most that the answers in progress may add
@@ -68,7 +67,7 @@ class Writer:
             # A run also ends when the last questions are not yet answered, or answers came out short.
             while self._written < self._settings.tokens:
                 before = self._written, len(self._questions)
-                with closing(self._session.run(self._requests(given, numbers))) as ticks:
+                with closing(self._engine.run(self._requests(given, numbers))) as ticks:
                     for request in (request for finished in ticks for request in finished):
                         progress.advance(self._finish(request, shard))
                         if sum(len(example.tokens) for example in shard.values()) >= SHARD_TOKENS:
@@ -113,7 +112,7 @@ class Writer:
             temperature = 0.7 * (task.number % 2)
         length = self._settings.answer_tokens if task.first_target is None else 1
         request = self._request(task.number, task.tokens, temperature=temperature, top_k=50, max_tokens=length)
-        self._recorder.follow(request.samples[0].tokens)
+        self._recorder.follow(request.sequences[0].tokens)
         self._answering[request] = task
         return request
 
@@ -123,7 +122,7 @@ class Writer:
         if task is None:
             self._ask(request)
             return 0
-        example = self._recorder.example(request.samples[0].tokens, task.first_target or len(task.tokens))
+        example = self._recorder.example(request.sequences[0].tokens, task.first_target or len(task.tokens))
         shard[task.number] = example
         gained = len(example.tokens) - example.first_target
         self._written += gained

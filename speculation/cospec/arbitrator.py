@@ -5,16 +5,16 @@ ways: a separator, the drafts, a separator, and the target's choices.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import torch
 
 from spd.speculation.cospec.checkpoint import StoredArbitrator
-from spd.speculation.draft.model import Companion
-from spd.speculation.drafter import Block, Drafter, Round
+from spd.speculation.draft.model import DraftModel
+from spd.speculation.drafter import Arbiter, Round
 from spd.speculation.tree import Tree
-from spd.stages.loader import Target
+from spd.stages.loading.loader import Target
 from spd.stages.packet import CacheSize, PacketBuilder
 
 
@@ -27,7 +27,7 @@ class Arbitrator:
         self._backend, self._context = draft.backend, draft.spec.context
         model = Target(draft.backend, draft.spec, stored.merged_into(draft.weights))
         size = replace(size, max_rows=2 * max_rows)  # a block has two rows for each of a round's
-        self._model, self._separator = Companion(model, size, max_rows), stored.config.separator
+        self._model, self._separator = DraftModel(model, size, max_rows), stored.config.separator
         weight, bias = stored.tensors["head.weight"], stored.tensors["head.bias"]
         self._head = draft.backend.linear([weight], 1, draft.spec.hidden_size, norm=model.final_norm, bias=bias)
         self._slots = size.spare_slots(draft.backend.block_size)
@@ -54,29 +54,15 @@ class Arbitrator:
         return [list(islice(chances, len(each.drafts))) for each in rounds]
 
 
-class Arbitrating(Drafter):
-    """Another drafter's blocks, under a subclass's acceptance rule."""
+@dataclass
+class Threshold(Arbiter):
+    """Keeps a draft if the arbitrator's probability is above the threshold."""
 
-    arbitrates = True
-
-    def __init__(self, drafter: Drafter, arbitrator: Arbitrator | None = None) -> None:
-        self._drafter, self.arbitrator = drafter, arbitrator
-
-    def blocks(self, trees: Sequence[Tree], length: int) -> list[Block]:
-        return self._drafter.blocks(trees, length)
-
-    def release(self, tree: Tree) -> None:
-        self._drafter.release(tree)
-        if self.arbitrator:
-            self.arbitrator.release(tree)
-
-
-class CoSpecDrafter(Arbitrating):
     arbitrator: Arbitrator
-
-    def __init__(self, drafter: Drafter, arbitrator: Arbitrator, threshold: float) -> None:
-        super().__init__(drafter, arbitrator)
-        self._threshold = threshold
+    threshold: float
 
     def arbitrate(self, rounds: Sequence[Round]) -> list[list[bool]]:
-        return [[chance > self._threshold for chance in each] for each in self.arbitrator.chances(rounds)]
+        return [[chance > self.threshold for chance in each] for each in self.arbitrator.chances(rounds)]
+
+    def release(self, tree: Tree) -> None:
+        self.arbitrator.release(tree)

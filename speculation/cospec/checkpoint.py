@@ -11,9 +11,9 @@ from torch import Tensor
 
 from spd.speculation.stored import Format, target_digest
 from spd.stages.errors import InputError
-from spd.stages.source import Source
+from spd.stages.loading.source import Source
+from spd.stages.loading.weights import Overlay, Weights
 from spd.stages.spec import ModelSpec
-from spd.stages.weights import Overlay, Weights
 
 
 @dataclass

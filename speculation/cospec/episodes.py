@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from statistics import fmean, pstdev
 from typing import Any
 
-from spd.speculation.cospec.arbitrator import Arbitrating
-from spd.speculation.drafter import Block, Drafter, Round
+from spd.speculation.cospec.arbitrator import Arbitrator
+from spd.speculation.drafter import Arbiter, Block, BlockDrafter, Round
 from spd.speculation.sampling import digest
 from spd.speculation.tree import Tree
 
@@ -78,14 +78,15 @@ def advantages(group: Sequence[Episode]) -> list[float]:
     return [(reward - fmean(rewards)) / max(LEAST_SPREAD, pstdev(rewards)) for reward in rewards]
 
 
-class Explorer(Arbitrating):
+class Explorer(BlockDrafter, Arbiter):
     """Records the rollouts that it is told to follow, and leaves other requests to the target alone.
 
     It keeps a mismatch with the arbitrator's probability, or never while it has no arbitrator.
     """
 
-    def __init__(self, drafter: Drafter) -> None:
-        super().__init__(drafter)
+    def __init__(self, drafter: BlockDrafter) -> None:
+        self._drafter = drafter
+        self.arbitrator: Arbitrator | None = None
         self.episodes: dict[int, Episode] = {}  # by the identity of the token list
 
     def follow(self, tokens: list[int]) -> Episode:
@@ -93,12 +94,17 @@ class Explorer(Arbitrating):
 
     def blocks(self, trees: Sequence[Tree], length: int) -> list[Block]:
         followed = [tree for tree in trees if id(tree.tokens) in self.episodes]
-        blocks = dict(zip(followed, super().blocks(followed, length), strict=True))
+        blocks = dict(zip(followed, self._drafter.blocks(followed, length), strict=True))
         return [blocks.get(tree, []) for tree in trees]
 
     def arbitrate(self, rounds: Sequence[Round]) -> list[list[bool]]:
         chances = self.arbitrator.chances(rounds) if self.arbitrator else [[0.0] * len(x.drafts) for x in rounds]
         return [self._decide(*pair) for pair in zip(rounds, chances, strict=True)]
+
+    def release(self, tree: Tree) -> None:
+        self._drafter.release(tree)
+        if self.arbitrator:
+            self.arbitrator.release(tree)
 
     def _decide(self, judged: Round, chances: list[float]) -> list[bool]:
         tree, kept = judged.tree, [False] * len(chances)

@@ -11,8 +11,8 @@ from torch.nn import functional as F
 from spd.speculation.cospec.arbitrator import appended
 from spd.speculation.cospec.checkpoint import ArbitratorConfig
 from spd.speculation.cospec.episodes import Episode
-from spd.speculation.files import write_whole
-from spd.stages.source import Source
+from spd.speculation.training.files import write_whole
+from spd.stages.loading.source import Source
 from spd.stages.spec import ModelSpec
 
 MAPS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")

@@ -7,19 +7,19 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from spd.speculation.acceptance import Proposal
-from spd.speculation.draft.model import Companion
-from spd.speculation.drafter import Block, Draft, Drafter
+from spd.speculation.draft.model import DraftModel
+from spd.speculation.drafter import Block, BlockDrafter, Draft
 from spd.speculation.sampling import PROPOSAL, Draw, choose, filtered, penalise, perturbed
 from spd.speculation.tree import Tree
-from spd.stages.loader import Target
+from spd.stages.loading.loader import Target
 from spd.stages.packet import CacheSize
 
 
-class ModelDrafter(Drafter):
+class ModelDrafter(BlockDrafter):
     def __init__(self, model: Target, vocab_size: int, size: CacheSize, max_rows: int, ratio_rule: bool) -> None:
         """`vocab_size` is the target's."""
         self._lm_head = model.lm_head  # read first, so that a tied embedding shares it
-        self._model = Companion(model, size, max_rows)
+        self._model = DraftModel(model, size, max_rows)
         self._padding, self._context = vocab_size - model.spec.vocab_size, model.spec.context
         self._ratio_rule, self._kernels = ratio_rule, model.backend.sampler
 

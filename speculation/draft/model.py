@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from spd.speculation.tree import Tree
-from spd.stages.loader import Target
+from spd.stages.loading.loader import Target
 from spd.stages.packet import CacheSize, PacketBuilder
 from spd.stages.stage import Stage
 
 
-class Companion:
+class DraftModel:
     """Its cache has the target's slots, so the scheduler's blocks serve both."""
 
     def __init__(self, model: Target, size: CacheSize, max_rows: int) -> None:

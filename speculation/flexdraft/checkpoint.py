@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from spd.speculation.stored import Format
-from spd.stages.layers import Attention
-from spd.stages.loader import Target
-from spd.stages.weights import Overlay
+from spd.stages.layers.dense import Attention
+from spd.stages.loading.loader import Target
+from spd.stages.loading.weights import Overlay
 
 
 @dataclass

@@ -4,7 +4,8 @@ A *group* is the mask rows that follow one real row, its anchor. They see the te
 each other, and keep their keys in spare slots that nothing else reads.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
 
@@ -12,20 +13,37 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from spd.speculation.corpus import FEATURE_EPS
-from spd.speculation.drafter import Block, Draft, Drafter, Wanted
+from spd.speculation.drafter import Block, BlockDrafter, Draft, ExtraRowSource, Wanted
 from spd.speculation.flexdraft.checkpoint import FlexConfig, tuned_attention
 from spd.speculation.sampling import Draw, filtered, perturbed
+from spd.speculation.training.corpus import FEATURE_EPS
 from spd.speculation.tree import Tree
 from spd.stages.backends.graphs import Runner
 from spd.stages.backends.interface import View
-from spd.stages.loader import Loader, Target
+from spd.stages.layers.dense import Attention
+from spd.stages.loading.loader import Loader, Target
+from spd.stages.loading.weights import MemoryWeights
 from spd.stages.packet import CacheSize, Packet, PacketBuilder
-from spd.stages.stage import Riders, Stage
-from spd.stages.weights import MemoryWeights
+from spd.stages.stage import ExtraRows, Stage
 
 
-class FlexDrafter(Drafter):
+@dataclass
+class MaskRows(ExtraRows):
+    """In the last layers they attend with projections of their own, over the stage's KV cache."""
+
+    view: View
+    mixers: Sequence[Attention]  # one for each of those layers
+    hidden: Tensor  # [rows, hidden]; each layer replaces it
+
+    def through_mlp(self, layers_left: int, mlp: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        if layers_left > len(self.mixers):
+            return mlp(x)
+        both = mlp(torch.cat([x, self.mixers[-layers_left](self.hidden, self.view)]))
+        self.hidden = both[len(x) :]
+        return both[: len(x)]
+
+
+class FlexDrafter(BlockDrafter, ExtraRowSource):
     def __init__(
         self,
         config: FlexConfig,
@@ -61,25 +79,25 @@ class FlexDrafter(Drafter):
             tails_only=True,
             most_rows=len(self._slots),
         )
-        # By tree: the riders of its last pass, and where each anchor position's group starts among them.
-        self._ridden: dict[Tree, tuple[Riders, dict[int, int]]] = {}
+        # By tree: the mask rows of its last pass, and where each anchor position's group starts among them.
+        self._verified_with: dict[Tree, tuple[MaskRows, dict[int, int]]] = {}
 
-    def riders(self, judged: Wanted, running: int) -> Riders | None:
+    def extra_rows(self, verified: Wanted, running: int) -> MaskRows | None:
         """Parallel mode: a group for each place at which this pass may end a request's round."""
-        if running > self._parallel_batch or not judged:
+        if running > self._parallel_batch or not verified:
             return None
-        packet = self._groups([(tree, node.position) for tree, node in judged])
-        riders = Riders(packet, self._mixers, self._mask.repeat(packet.size, 1))
-        for index, (tree, node) in enumerate(judged):
-            self._ridden.setdefault(tree, (riders, {}))[1][node.position] = index * self._block
-        return riders
+        packet = self._groups([(tree, node.position) for tree, node in verified])
+        masks = MaskRows(self._run.cache.view(packet), self._mixers, self._mask.repeat(packet.size, 1))
+        for index, (tree, node) in enumerate(verified):
+            self._verified_with.setdefault(tree, (masks, {}))[1][node.position] = index * self._block
+        return masks
 
     def blocks(self, trees: Sequence[Tree], length: int) -> list[Block]:
         groups = {}
         for tree in trees:
-            if tree in self._ridden:
-                riders, starts = self._ridden.pop(tree)
-                groups[tree] = riders.hidden.narrow(0, starts[tree.root.position - 1], self._block)
+            if tree in self._verified_with:
+                masks, starts = self._verified_with.pop(tree)
+                groups[tree] = masks.hidden.narrow(0, starts[tree.root.position - 1], self._block)
         if others := [tree for tree in trees if tree not in groups]:  # sequential mode
             packet = self._groups([(tree, tree.root.position - 1) for tree in others])
             hidden = self._run(packet, {"rows": packet.rows[:, 0]})
@@ -99,7 +117,7 @@ class FlexDrafter(Drafter):
         return self._lm_head(x)
 
     def release(self, tree: Tree) -> None:
-        self._ridden.pop(tree, None)
+        self._verified_with.pop(tree, None)
 
     def _groups(self, anchors: Sequence[tuple[Tree, int]]) -> Packet:
         builder = PacketBuilder()

@@ -11,9 +11,9 @@ from spd.speculation.flexdraft.checkpoint import FlexConfig, tuned_attention
 from spd.speculation.flexdraft.drafter import calibrator_input
 from spd.stages.backends.interface import AttentionLayer, View
 from spd.stages.backends.torch.linear import TorchLinear
-from spd.stages.experts import Experts
-from spd.stages.layers import Attention, Mlp
-from spd.stages.loader import Target
+from spd.stages.layers.dense import Attention, Mlp
+from spd.stages.layers.experts import Experts
+from spd.stages.loading.loader import Target
 from spd.stages.rotary import rotate, turns
 from spd.stages.spec import ModelSpec
 

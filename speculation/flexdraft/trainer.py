@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from spd.speculation.corpus import Corpus
-from spd.speculation.fitting import TEACHER_TEMPERATURE, Fitting, Schedule, Teacher
 from spd.speculation.flexdraft.checkpoint import FLEX, FlexConfig
 from spd.speculation.flexdraft.network import Network, Text
-from spd.speculation.muon import Muon
-from spd.stages.loader import Target
+from spd.speculation.training.corpus import Corpus
+from spd.speculation.training.fitting import TEACHER_TEMPERATURE, Fitting, Schedule, Teacher
+from spd.speculation.training.muon import Muon
+from spd.stages.loading.loader import Target
 
 ANCHOR_SHARE = 4  # an epoch anchors one position in so many, so that a batch spans more texts
 TEXTS_AT_ONCE, SAMPLED_TEXTS = 4, 16

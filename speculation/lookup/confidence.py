@@ -1,6 +1,6 @@
 """Turns the evidence for each candidate token into a calibrated probability.
 
-A candidate's score is the sum of the weights of its clues. A softmax over the candidates, and over
+A candidate's score is the sum of the weights of its features. A softmax over the candidates, and over
 "none of them" with a score of 0, gives the probabilities. The weights start from a bundled prior, and
 follow the job from there by one gradient step per verified token.
 """
@@ -10,7 +10,7 @@ from collections import defaultdict
 from math import exp
 from pathlib import Path
 
-Evidence = dict[int, list[str]]  # candidate token -> its clues
+Evidence = dict[int, list[str]]  # candidate token -> its features
 
 PRIOR = Path(__file__).with_name("prior.json")
 LEARNING_RATE = 0.01
@@ -22,15 +22,15 @@ class Confidence:
 
     def probabilities(self, evidence: Evidence) -> dict[int, float]:
         weight = self.weights.__getitem__
-        odds = {token: exp(min(30.0, sum(map(weight, clues)))) for token, clues in evidence.items()}
+        odds = {token: exp(min(30.0, sum(map(weight, features)))) for token, features in evidence.items()}
         total = 1 + sum(odds.values())
         return {token: value / total for token, value in odds.items()}
 
     def update(self, evidence: Evidence, chosen: int, rate: float = LEARNING_RATE) -> None:
         for token, probability in self.probabilities(evidence).items():
             step = rate * ((token == chosen) - probability)
-            for clue in evidence[token]:
-                self.weights[clue] += step
+            for feature in evidence[token]:
+                self.weights[feature] += step
 
 
 def situation(sampling: bool, with_head: bool) -> str:

@@ -6,15 +6,14 @@ from operator import itemgetter
 
 from torch import Tensor
 
-from spd.speculation.drafter import Drafter, Wanted
-from spd.speculation.lookup import clues
+from spd.speculation.drafter import MOST_GUESSES, Drafter, Wanted
+from spd.speculation.lookup import features
 from spd.speculation.lookup.confidence import Evidence, load_prior, situation
-from spd.speculation.lookup.habits import RANKED, Habits
 from spd.speculation.lookup.matches import LONGEST, TextIndex
+from spd.speculation.lookup.ngrams import RANKED, NgramCache
 from spd.speculation.readback import Readback
 from spd.speculation.tree import Guess, Node, Tree
 
-MOST_GUESSES = 8
 # A head whose first choice is right less often than this rests for a while, and is then tried again.
 LEAST_HIT_RATE, RETRY_HIT_RATE, SMOOTHING, REST_TOKENS = 0.25, 0.3, 1 / 32, 128
 
@@ -37,7 +36,7 @@ class LookupDrafter(Drafter):
         self.taps = self.head.taps
         self.confidence = load_prior()
         self._may_rest = may_rest
-        self._habits = Habits()
+        self._ngrams = NgramCache()
         self._notes: dict[Tree, Notes] = {}
 
     def sent(self, rows: slice) -> None:
@@ -64,12 +63,12 @@ class LookupDrafter(Drafter):
         notes, draw = self._notes[tree], tree.draw_after(node)
         ending = [*tree.tokens[-LONGEST:], *draw.path][-LONGEST:]
         evidence: Evidence = {}
-        clues.from_matches(evidence, notes.index.matches(ending), tree.tokens, notes.prompt_length)
-        clues.from_habits(evidence, self._habits.recall(ending))
+        features.from_matches(evidence, notes.index.matches(ending), tree.tokens, notes.prompt_length)
+        features.from_ngrams(evidence, self._ngrams.recall(ending))
         if head_guesses:
-            evidence = clues.with_head(evidence, head_guesses)
+            evidence = features.with_head(evidence, head_guesses)
         if tree.sampler.temperature:
-            clues.from_noise(evidence, draw)
+            features.from_noise(evidence, draw)
         return situation(tree.sampler.temperature > 0, bool(head_guesses)), evidence
 
     def guesses(self, tree: Tree, node: Node) -> list[Guess]:
@@ -79,7 +78,7 @@ class LookupDrafter(Drafter):
 
     def learn(self, tree: Tree, token: int, best: list[Guess]) -> None:
         root = tree.root
-        self._habits.note(tree.tokens, best)
+        self._ngrams.note(tree.tokens, best)
         if root.evidence:
             self.confidence[root.evidence[0]].update(root.evidence[1], token)
         if self._may_rest and root.head_guesses and (notes := self._notes.get(tree)):

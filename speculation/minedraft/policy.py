@@ -5,8 +5,8 @@ from itertools import accumulate
 from operator import mul
 
 from spd.speculation.drafter import Block, Drafter
+from spd.speculation.policies.rounds import Rounds
 from spd.speculation.readback import Readback
-from spd.speculation.rounds import Rounds
 from spd.speculation.tree import Tree
 
 

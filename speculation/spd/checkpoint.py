@@ -10,7 +10,7 @@ from torch import Tensor
 
 from spd.speculation.stored import Format, locate
 from spd.stages.errors import InputError
-from spd.stages.source import Source
+from spd.stages.loading.source import Source
 from spd.stages.spec import ModelSpec
 
 

@@ -13,7 +13,7 @@ from spd.speculation.sampling import PROPOSAL, TARGET, filtered, perturbed
 from spd.speculation.spd.checkpoint import StoredHead
 from spd.speculation.spd.head import Head
 from spd.speculation.tree import Guess, Node, Tree
-from spd.stages.loader import Target
+from spd.stages.loading.loader import Target
 from spd.stages.packet import CacheSize, PacketBuilder
 
 

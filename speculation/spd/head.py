@@ -8,14 +8,14 @@ passed every anchor, leaves the entry that stays.
 import torch
 from torch import Tensor
 
-from spd.speculation.corpus import FEATURE_EPS
 from spd.speculation.spd.checkpoint import StoredHead
+from spd.speculation.training.corpus import FEATURE_EPS
 from spd.stages.backends.graphs import Runner
 from spd.stages.backends.interface import Shapes, View
-from spd.stages.layers import Attention, Mlp
-from spd.stages.loader import Loader, Target
+from spd.stages.layers.dense import Attention, Mlp
+from spd.stages.loading.loader import Loader, Target
+from spd.stages.loading.weights import MemoryWeights
 from spd.stages.packet import CacheSize
-from spd.stages.weights import MemoryWeights
 
 
 class Head:

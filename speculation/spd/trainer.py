@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from spd.speculation.corpus import Corpus
-from spd.speculation.fitting import TEACHER_TEMPERATURE, Fitting, Schedule, Teacher
-from spd.speculation.muon import Muon
 from spd.speculation.spd.checkpoint import HeadConfig, StoredHead
 from spd.speculation.spd.network import Network
+from spd.speculation.training.corpus import Corpus
+from spd.speculation.training.fitting import TEACHER_TEMPERATURE, Fitting, Schedule, Teacher
+from spd.speculation.training.muon import Muon
 from spd.stages.partition import balanced_split
 from spd.stages.spec import ModelSpec
 

@@ -142,7 +142,7 @@ class DeltaLayer(NamedTuple):
 
 
 class RecurrentCache(ABC):
-    """The states of a stage's gated delta net layers. `stages/delta.py` explains how they are rolled back."""
+    """The states of a stage's gated delta net layers. `stages/layers/delta.py` explains how they are rolled back."""
 
     needs_eager = False  # whether the packet last given to `advance` cannot be replayed as a graph
 

@@ -4,17 +4,17 @@ import os
 
 import torch
 
-from spd.comm.board import Board, Place
 from spd.comm.distributed import NcclTransport
+from spd.comm.store import Placement, Store
 
 read_end, write_end = os.pipe()
 rank = int(os.fork() == 0)
 if rank == 0:
-    board = Board.host()
-    os.write(write_end, str(board.port).encode())
+    store = Store.host()
+    os.write(write_end, str(store.port).encode())
 else:
-    board = Board.join(int(os.read(read_end, 8)))
-transport = NcclTransport(board, Place(rank, 2, rank, 2), torch.device("cpu"), backend="gloo")
+    store = Store.join(int(os.read(read_end, 8)))
+transport = NcclTransport(store, Placement(rank, 2, rank, 2), torch.device("cpu"), backend="gloo")
 mine, theirs = torch.full((100_000,), float(rank)), torch.empty(100_000)
 transport.exchange([(1 - rank, mine)], [(1 - rank, theirs)])
 transport.add_up(mine)

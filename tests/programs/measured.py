@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 
 from spd import LLM, SamplingParams
-from spd.engine import memory, rehearsal
+from spd.engine.planning import memory
+from spd.engine.runtime import rehearsal
 
 model, free, folder = sys.argv[1:]
 rank = int(os.environ["RANK"])

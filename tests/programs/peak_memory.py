@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from spd import LLM, SamplingParams
-from spd.engine import assembly
+from spd.engine.runtime import rank as assembly
 
 
 def status(field):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import spd
-from spd.comm.board import LOOPBACK, Board
+from spd.comm.store import LOOPBACK, Store
 from spd.configs.schema import SamplingParams
 from spd.engine.bench.gpu.shapes import Shape, model_folder
 from spd.engine.bench.gpu.stage_probe import TREE_ROWS, StageProbe
@@ -117,7 +117,7 @@ def same_text(shape: Shape, device: torch.device, transport: str) -> str:
 
 def _on_one_card(folder: str, device: torch.device) -> list[list[int]]:
     """NCCL refuses two ranks on one GPU. With a host id each, it takes them for two machines and uses sockets."""
-    store = Board.host()  # in the place of torchrun's
+    store = Store.host()  # in the place of torchrun's
     shared = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
     shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1", "LOCAL_RANK": "0"}
     shared |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}

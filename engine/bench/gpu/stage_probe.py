@@ -11,9 +11,9 @@ from spd.speculation.sampling import Sampler
 from spd.speculation.tree import SpareSlots, Tree
 from spd.stages.backends.choice import make_backend
 from spd.stages.families import describe_model
-from spd.stages.loader import Target
+from spd.stages.loading.loader import Target
+from spd.stages.loading.random_weights import RandomWeights
 from spd.stages.packet import CacheSize, Packet, PacketBuilder
-from spd.stages.random_weights import RandomWeights
 from spd.stages.stage import Stage
 
 TREE_ROWS = 16

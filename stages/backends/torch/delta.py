@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from spd.stages.backends.interface import Backend, DeltaLayer, RecurrentCache, Shapes
-from spd.stages.backends.progress import Progress, Replay, ring_size
+from spd.stages.backends.replay import Progress, Replay, ring_size
 from spd.stages.packet import CacheSize, Ints, Packet
 from spd.stages.spec import ModelSpec
 

@@ -6,7 +6,7 @@ import triton
 from torch import Tensor
 
 from spd.stages.backends.interface import Backend, DeltaLayer, RecurrentCache, Shapes
-from spd.stages.backends.progress import Progress, Replay, ring_size
+from spd.stages.backends.replay import Progress, Replay, ring_size
 from spd.stages.backends.triton.card import Card, aligned, per_program
 from spd.stages.backends.triton.recurrence import convolve, gated_norm, recur, remember
 from spd.stages.packet import CacheSize, Ints, Packet

@@ -8,7 +8,7 @@ normalised. Both are kept in rings, by position: the raw rows for later convolut
 import triton
 import triton.language as tl
 
-from spd.stages.backends.progress import Replay
+from spd.stages.backends.replay import Replay
 from spd.stages.backends.triton.common import Block, Pointer, Scalar, await_inputs
 
 FIELDS = tl.constexpr(len(Replay._fields))

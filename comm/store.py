@@ -1,0 +1,77 @@
+"""The key-value store through which ranks find each other, and learn of failures."""
+
+import json
+import os
+import socket
+from datetime import timedelta
+from functools import cache
+from itertools import count
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+LOOPBACK = "127.0.0.1"
+CONNECT_TIMEOUT = timedelta(minutes=30)
+
+StoreGone = dist.DistNetworkError
+
+_pipelines = count()  # every rank builds its pipelines in the same order
+
+
+class Placement(NamedTuple):
+    """A process among its peers."""
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+
+
+def torchrun_place() -> Placement | None:
+    if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+        return None
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    return Placement(rank, size, int(os.getenv("LOCAL_RANK", rank)), int(os.getenv("LOCAL_WORLD_SIZE", size)))
+
+
+@cache
+def _torchrun_store() -> dist.Store:
+    """Joined once per process: a second rendezvous on the same address can hang."""
+    return next(dist.rendezvous("env://", timeout=CONNECT_TIMEOUT))[0]
+
+
+class Store:
+    """Holds JSON values. No call waits for a key, so a rank can look out for failures meanwhile."""
+
+    def __init__(self, store: dist.Store, port: int | None = None) -> None:
+        self.torch_store = store
+        self.port = port  # of a store that we host, or that our parent does
+
+    @classmethod
+    def of_torchrun(cls) -> "Store":
+        # torchrun's store outlives restarts, and a process may build several pipelines in turn.
+        prefix = f"spd/{os.getenv('TORCHELASTIC_RESTART_COUNT', '0')}/{next(_pipelines)}"
+        return cls(dist.PrefixStore(prefix, _torchrun_store()))
+
+    @classmethod
+    def host(cls) -> "Store":
+        listener = socket.create_server((LOOPBACK, 0))  # on its own, the store would listen everywhere
+        port = listener.getsockname()[1]
+        store = dist.TCPStore(
+            LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        return cls(store, port)
+
+    @classmethod
+    def join(cls, port: int) -> "Store":
+        return cls(dist.TCPStore(LOOPBACK, port, timeout=timedelta(seconds=20)), port)
+
+    def put(self, key: str, value: Any) -> None:
+        self.torch_store.set(key, json.dumps(value))
+
+    def put_first(self, key: str, value: Any) -> Any:
+        """Returns the value that got there first."""
+        return json.loads(self.torch_store.compare_set(key, "", json.dumps(value)))
+
+    def get(self, key: str) -> Any:
+        return json.loads(self.torch_store.get(key)) if self.torch_store.check([key]) else None

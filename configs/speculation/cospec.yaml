@@ -1,2 +1,0 @@
-method: cospec
-threshold: 0.6

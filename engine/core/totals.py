@@ -1,0 +1,75 @@
+"""What a run has done: the figures of `report=` and of the closing summary."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from spd.engine.requests.request import Request
+
+REPORT_VERSION = 1
+
+
+@dataclass
+class Totals:
+    requests: int = 0  # finished or failed in this run
+    failed: int = 0
+    resumed: int = 0  # finished by an earlier run
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    ticks: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    kept_mismatches: int = 0
+    passes: int = 0
+    preemptions: int = 0
+    # Wall-clock time with at least one request before its first token, and after it. Batches overlap the two.
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    first_tokens: int = 0
+    tokens_so_far: int = 0  # of unfinished requests too
+
+    def add_tick(self, seconds: float, prefilling: bool, decoding: bool, tokens: int) -> None:
+        self.prefill_seconds += seconds * prefilling
+        self.decode_seconds += seconds * decoding
+        self.tokens_so_far += tokens
+
+    def add_request(self, request: Request) -> None:
+        self.requests += 1
+        self.prompt_tokens += len(request.prompt)
+        for sequence in request.sequences:
+            self.first_tokens += 1
+            self.completion_tokens += sequence.generated
+            self.ticks += sequence.ticks
+            self.drafted += sequence.drafted
+            self.accepted += sequence.accepted
+            self.kept_mismatches += sequence.kept_mismatches
+            self.passes += sequence.passes
+            self.preemptions += sequence.preemptions
+
+    @property
+    def acceptance(self) -> float | None:
+        return self.accepted / self.drafted if self.drafted else None
+
+    def figures(self, stages: int) -> dict[str, Any]:
+        counts = {name: value for name, value in vars(self).items() if name not in ("first_tokens", "tokens_so_far")}
+        decoded = self.completion_tokens - self.first_tokens
+        return counts | {
+            "acceptance": self.acceptance,
+            "ideal_speedup": stages * self.completion_tokens / self.ticks if self.ticks else None,
+            "tokens_per_pass": decoded / self.passes if self.passes else None,
+            "decode_tokens_per_second": decoded / self.decode_seconds if self.decode_seconds else None,
+        }
+
+
+def summary(report: dict[str, Any]) -> str:
+    parts = [f"{report['completion_tokens']} tokens"]
+    if report["requests"] != 1 or report["failed"]:
+        parts.insert(0, f"{report['requests']} requests ({report['failed']} failed)")
+    if report["resumed"]:
+        parts.insert(0, f"{report['resumed']} already done")
+    if report["decode_tokens_per_second"]:
+        parts.append(f"{report['decode_tokens_per_second']:.1f} tokens/s")
+    if report["acceptance"] is not None:
+        parts += [f"acceptance {report['acceptance']:.2f}", f"ideal speed-up {report['ideal_speedup']:.2f}"]
+    if not report["lossless"]:
+        parts.append(f"lossless: false ({report['kept_mismatches']} drafts kept against the model's choice)")
+    return ", ".join(parts)

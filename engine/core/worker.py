@@ -1,0 +1,54 @@
+"""The loop of a rank that runs a stage and decides nothing."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spd.comm.transport import Transport
+from spd.comm.watchdog import Step
+from spd.engine.planning.topology import STOP, Topology, read_message
+from spd.stages.loading.loader import Target
+from spd.stages.packet import Packet
+from spd.stages.stage import Stage
+
+
+@dataclass
+class Worker:
+    rank: int
+    topology: Topology
+    stage: Stage
+    target: Target
+    transport: Transport
+    step: Step
+
+    def serve(self) -> Iterator[Any]:
+        """Runs packets until the driver stops, and yields the values that it shares."""
+        while True:
+            message = self.transport.take(self.rank - 1 if self.rank else self.topology.driver)
+            if self.rank + 1 < self.topology.driver:
+                self.transport.post(self.rank + 1, message)
+            if message == STOP:
+                return
+            content = read_message(message)
+            if isinstance(content, Packet):
+                self._run(content)
+            else:
+                yield content
+
+    @torch.inference_mode()
+    def _run(self, packet: Packet) -> None:
+        hidden = None
+        if self.rank:
+            hidden = self.target.activations(packet.size)
+            self.transport.exchange(receives=[(self.rank - 1, hidden)])
+        with self.step:
+            levels = self.stage(packet, hidden)
+        sends: list[tuple[int, Tensor]] = []
+        if self.rank + 1 < self.topology.driver:
+            sends.append((self.rank + 1, levels[-1]))
+        if count := self.topology.to_driver[self.rank]:
+            sends.append((self.topology.driver, levels[:count]))
+        self.transport.exchange(sends=sends)

@@ -1,0 +1,32 @@
+"""Checks the paths that a run will write to, and writes its report."""
+
+import json
+import os
+from itertools import combinations
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from spd.configs.schema import Config
+from spd.stages.errors import InputError
+
+WRITTEN_LAST = {"report", "trace", "bench.plot"}  # checked at the start, since a refusal at the end would be costly
+
+
+def check_paths(config: Config) -> None:
+    names = ("input", "prompt_file", "output", "report", "trace", "bench.plot")
+    given = {name: Path(path) for name in names if (path := attrgetter(name)(config))}
+    for (first, a), (second, b) in combinations(given.items(), 2):
+        if a.resolve() == b.resolve() or (a.exists() and b.exists() and a.samefile(b)):
+            raise InputError(f"{first} and {second} are the same file, {a}. Choose another {second}.")
+    for name in given.keys() & WRITTEN_LAST:
+        path = given[name].resolve()
+        folder = next((parent for parent in path.parents if parent.exists()), path)
+        if path.is_dir() or not folder.is_dir() or not os.access(path if path.exists() else folder, os.W_OK):
+            raise InputError(f"{name}={given[name]} cannot be written. Choose another path.")
+
+
+def save_report(config: Config, report: dict[str, Any]) -> None:
+    if config.report:
+        Path(config.report).parent.mkdir(parents=True, exist_ok=True)
+        Path(config.report).write_text(json.dumps(report, indent=2) + "\n")

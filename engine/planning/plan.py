@@ -1,0 +1,160 @@
+"""Checks the settings against the model, and fixes everything that the ranks must agree on.
+
+Only the driver plans, before any rank loads a weight, so a mistake gives one message.
+"""
+
+import logging
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+
+from spd.configs.schema import Config
+from spd.engine.planning.split import choose_split
+from spd.engine.requests.text import Tokenizer
+from spd.speculation.method import Method, MethodMaker, MethodSetup
+from spd.speculation.registry import choose_method
+from spd.stages.backends import native
+from spd.stages.backends.choice import choose_kernels
+from spd.stages.errors import InputError
+from spd.stages.families import describe_model
+from spd.stages.loading.source import Source
+from spd.stages.spec import ModelSpec
+
+log = logging.getLogger(__name__)
+
+DTYPES = ("bfloat16", "float16", "float32", "float64")
+MAX_ROWS = {"cpu": 96, "cuda": 512}
+
+
+@dataclass
+class Plan:
+    source: Source
+    spec: ModelSpec
+    device: str
+    dtype: str
+    kernels: str
+    graphs: bool
+    threads: int | None
+    split: list[int]
+    dedicated_head: bool
+    taps: list[int]
+    max_rows: int
+    trace: bool
+    transport: str
+    random_weights: bool = False
+
+    @property
+    def ranks(self) -> int:
+        return len(self.split) + self.dedicated_head
+
+    def setup(self, config: Config) -> MethodSetup:
+        """What the method was chosen from, for a rank that has only the plan."""
+        return _setup(config, self.source, self.spec, self.device, len(self.split))
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, raw: dict[str, Any]) -> "Plan":
+        return replace(cls(**raw), source=Source(**raw["source"]), spec=ModelSpec(**raw["spec"]))
+
+
+def require_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise InputError(f"{name}={value} is not known. Use one of: {', '.join(choices)}.")
+
+
+def check_settings(config: Config) -> None:
+    require_choice("device", config.device, ("auto", "cpu", "cuda"))
+    require_choice("dtype", config.dtype, ("auto", *DTYPES))
+    require_choice("pipeline.transport", config.pipeline.transport, ("auto", "gloo", "local"))
+    counts = {name: getattr(config, name) for name in ("threads", "max_batch", "max_rows", "max_context")}
+    counts |= {"pipeline.stages": config.pipeline.stages, "cache.tokens": config.cache.tokens}
+    for name, count in (counts | {"speculation.width": config.speculation.width}).items():
+        if count is not None and (type(count) is not int or count < 1):
+            raise InputError(f"{name} must be a whole number from 1 up, not {count!r}.")
+    if not config.pipeline.timeout >= 1:
+        raise InputError(f"pipeline.timeout must be at least 1 second, not {config.pipeline.timeout}.")
+    if config.cache.memory_fraction is not None and not 0 < config.cache.memory_fraction <= 1:
+        raise InputError(f"cache.memory_fraction must be above 0 and at most 1, not {config.cache.memory_fraction}.")
+
+
+def choose_device(config: Config) -> str:
+    device = config.device if config.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cuda" and not torch.cuda.is_available():
+        raise InputError("device=cuda, but PyTorch sees no GPU. Use device=cpu, or install its CUDA build.")
+    if device == "cuda" and config.pipeline.transport == "gloo":
+        raise InputError("pipeline.transport=gloo is for CPUs. Use auto, which is NCCL on GPUs, or device=cpu.")
+    return device
+
+
+def make_plan(config: Config, started_ranks: int | None, own_method: MethodMaker | None = None) -> tuple[Plan, Method]:
+    """`started_ranks` is torchrun's world size, if it started several."""
+    check_settings(config)
+    source = Source.of_model(config.model, config.revision)
+    raw = source.read_json("config.json")
+    spec = describe_model(raw)
+    if random_weights := source.is_local and raw.get("random_weights") is True:
+        log.warning("config.json asks for random weights, so the text will mean nothing.")
+    if config.max_context is not None:
+        if config.max_context > spec.context:
+            log.warning("max_context is beyond the model's own %d tokens; its text may degrade there.", spec.context)
+        spec = replace(spec, context=config.max_context)
+
+    device = choose_device(config)
+    dtype = config.dtype if config.dtype != "auto" else spec.dtype if spec.dtype in DTYPES else "float32"
+    kernels = choose_kernels(config.kernels, device, getattr(torch, dtype), spec)
+    if device == "cpu" and config.kernels == "auto" and native.MISSING:
+        log.warning("Using plain PyTorch, which is slower: %s.", native.MISSING)
+    if device == "cpu" and kernels == "torch" and config.dtype == "auto" and dtype != "float64":
+        dtype = "float32"  # PyTorch's 16-bit matrix products are several times slower on most CPUs
+
+    stages = _count_stages(config, started_ranks)
+    method = (own_method or choose_method)(_setup(config, source, spec, device, stages))
+    split = choose_split(config, spec, stages, method)
+    max_rows = config.max_rows or max(MAX_ROWS[device], method.widest)
+    if max_rows < method.width and not method.tuned:
+        raise InputError(f"speculation.width={method.width} is more than max_rows={max_rows}. Raise max_rows.")
+    plan = Plan(
+        source=source,
+        spec=spec,
+        device=device,
+        dtype=dtype,
+        kernels=kernels,
+        graphs=config.graphs,
+        threads=config.threads,
+        split=split,
+        dedicated_head=config.pipeline.dedicated_head,
+        taps=list(method.taps),
+        max_rows=max_rows,
+        trace=config.trace is not None,
+        transport=config.pipeline.transport,
+        random_weights=random_weights,
+    )
+    return plan, method
+
+
+def _count_stages(config: Config, started_ranks: int | None) -> int:
+    pipeline = config.pipeline
+    if started_ranks is None:
+        return pipeline.stages or len(pipeline.layers or [0])
+    if pipeline.transport == "local":
+        raise InputError("pipeline.transport=local runs every stage in one process. Start it without torchrun.")
+    stages = started_ranks - pipeline.dedicated_head
+    if pipeline.stages not in (None, stages):
+        raise InputError(
+            f"pipeline.stages={pipeline.stages} needs {pipeline.stages + pipeline.dedicated_head} ranks"
+            f"{' with a dedicated head' * pipeline.dedicated_head}, but torchrun started {started_ranks}. "
+            "Change --nproc-per-node, or leave pipeline.stages out."
+        )
+    return stages
+
+
+def _setup(config: Config, source: Source, spec: ModelSpec, device: str, stages: int) -> MethodSetup:
+    return MethodSetup(config.speculation, source, spec, device, stages, config.task != "doctor", _vocabulary_of)
+
+
+def _vocabulary_of(source: Source) -> dict[str, int] | None:
+    tokenizer = Tokenizer.load(source)
+    return tokenizer.hf.get_vocab() if tokenizer else None

@@ -1,0 +1,1 @@
+"""From what a user gives to a checked request, and from its tokens back to text."""

@@ -1,0 +1,140 @@
+"""Turns what a user gives into a checked Request."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from spd.engine.requests import params
+from spd.engine.requests.request import Request
+from spd.engine.requests.text import MOST_CHARACTERS_PER_TOKEN, Tokenizer
+from spd.speculation.sampling import digest
+from spd.stages.errors import InputError, near_miss
+from spd.stages.loading.source import Source
+from spd.stages.spec import ModelSpec
+
+Prompt = str | list[int] | list[dict[str, Any]]  # text, token ids or chat messages
+ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+
+
+@dataclass
+class Style:
+    """How text and messages become tokens."""
+
+    chat: bool | str = "auto"
+    system_prompt: str | None = None
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.chat != "auto" and not isinstance(self.chat, bool):
+            raise InputError(f"chat must be auto, true or false, not {self.chat!r:.80}.")
+        if not isinstance(self.system_prompt, str | None):
+            raise InputError(f"system_prompt must be a string, not {self.system_prompt!r:.80}.")
+        if not isinstance(self.chat_template_kwargs, dict):
+            raise InputError('chat_template_kwargs must be an object, such as {"enable_thinking": false}.')
+
+
+@dataclass
+class RequestMaker:
+    tokenizer: Tokenizer | None
+    defaults: dict[str, Any]  # from generation_config.json
+    eos_tokens: frozenset[int]
+    vocab_size: int
+    context: int
+
+    def settings(self, request_id: Any, shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+        """A request's own seed is used as it is. A shared one is mixed with its id, so that repeats differ."""
+        settings = params.resolve(self.defaults, shared, own)
+        if "seed" in shared and "seed" not in own:
+            settings["seed"] = digest(shared["seed"], str(request_id))
+        return settings
+
+    def make(self, request_id: Any, prompt: Prompt, settings: dict[str, Any], style: Style) -> Request:
+        tokens = self.encode(prompt, style)
+        if len(tokens) >= self.context:
+            raise InputError(
+                f"The prompt has {len(tokens)} tokens, which leaves no room in the context of {self.context}. "
+                "Shorten it."
+            )
+        if settings["stop"] and not self.tokenizer:
+            raise InputError("stop needs a tokenizer, and this model has none. Use stop_token_ids.")
+        self._check_ids("stop_token_ids", settings["stop_token_ids"])
+        stop_tokens = frozenset(settings["stop_token_ids"]).union(() if settings["ignore_eos"] else self.eos_tokens)
+        max_length = min(self.context, len(tokens) + (settings["max_tokens"] or self.context))
+        decode = self.tokenizer.decode if self.tokenizer else None
+        return Request(request_id, tokens, settings, stop_tokens, max_length, decode)
+
+    def encode(self, prompt: Prompt, style: Style) -> list[int]:
+        if not isinstance(prompt, str | list):
+            raise InputError(f"A prompt must be text, token ids or chat messages, not {prompt!r:.80}.")
+        if not prompt:
+            raise InputError("The prompt is empty. Give it some content.")
+        if isinstance(prompt, list) and not isinstance(prompt[0], dict):
+            return self._check_ids("The prompt", prompt)
+        if self.tokenizer is None:
+            raise InputError("This model has no tokenizer, so it cannot read text. Give prompt_token_ids.")
+
+        templated = not isinstance(prompt, str) or style.chat is True
+        templated |= style.chat == "auto" and self.tokenizer.has_chat_template
+        if templated:
+            text = self.render(prompt, style)
+        elif style.system_prompt is not None or style.chat_template_kwargs:
+            raise InputError(
+                "system_prompt and chat_template_kwargs need a chat template, and this prompt is sent raw. "
+                "Leave them out, or use chat=true."
+            )
+        else:
+            text = str(prompt)
+        if len(text) > self.context * MOST_CHARACTERS_PER_TOKEN:  # tokenising it would take long
+            raise InputError(f"The prompt's {len(text)} characters exceed the context of {self.context}. Shorten it.")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"The prompt holds a lone surrogate, U+{ord(text[error.start]):04X}, which is not text. Remove it."
+            ) from error
+        tokens = self.tokenizer.encode(text, templated)
+        if not tokens:
+            raise InputError("The prompt has no tokens. Give it some content.")
+        return self._check_ids("The tokenised prompt", tokens)
+
+    def render(self, prompt: str | list[Any], style: Style) -> str:
+        assert self.tokenizer
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else _messages(prompt)
+        if style.system_prompt is not None and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": style.system_prompt})
+        return self.tokenizer.render(messages, style.chat_template_kwargs)
+
+    def _check_ids(self, what: str, tokens: list[Any]) -> list[int]:
+        for token in tokens:
+            if type(token) is not int or not 0 <= token < self.vocab_size:
+                raise InputError(f"{what} holds {token!r:.40}. Use token ids from 0 to {self.vocab_size - 1}.")
+        return list(tokens)
+
+
+def _messages(given: list[Any]) -> list[dict[str, Any]]:
+    """Copies, with content that came in text parts joined up."""
+    messages = []
+    for number, message in enumerate(given, 1):
+        if not isinstance(message, dict) or not isinstance(role := message.get("role"), str):
+            raise InputError(f'Message {number} must be an object such as {{"role": "user", "content": "Hi"}}.')
+        if role not in ROLES and (meant := near_miss(role, ROLES)):
+            raise InputError(f"Message {number} has the role {role!r}. Did you mean {meant!r}?")
+        content = message.get("content")
+        if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
+            content = "".join(part["text"] for part in content)
+        if content is None and message.get("tool_calls"):
+            content = ""
+        if not isinstance(content, str):
+            raise InputError(f'Message {number} needs "content" that is text. Images and audio are not supported.')
+        messages.append(message | {"content": content})
+    return messages
+
+
+def request_maker(source: Source, spec: ModelSpec) -> RequestMaker:
+    """Every EOS that the model names anywhere counts: in its two configs, and in its tokenizer."""
+    tokenizer, generation = Tokenizer.load(source), source.read_json("generation_config.json")
+    config = source.read_json("config.json")
+    named = [each.get("eos_token_id") for each in (generation, config, config.get("text_config") or {})]
+    named.append(tokenizer.hf.eos_token_id if tokenizer else None)
+    eos = {token for entry in named for token in (entry if isinstance(entry, list) else [entry])}
+    eos_tokens = frozenset(token for token in eos if token is not None and 0 <= token < spec.vocab_size)
+    return RequestMaker(tokenizer, params.model_defaults(generation), eos_tokens, spec.vocab_size, spec.context)

@@ -1,0 +1,120 @@
+"""A request, its sequences while they are generated, and its result."""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from spd.engine.requests.text import TextStream
+from spd.speculation.sampling import Sampler, digest
+from spd.speculation.tree import Tree
+
+
+@dataclass
+class Choice:
+    text: str
+    token_ids: list[int]
+    finish_reason: str  # "stop" or "length"
+    logprobs: list[dict[str, Any]] | None = None
+
+
+@dataclass
+class Result:
+    """The top-level text, token ids, finish reason and logprobs are the first sequence's."""
+
+    id: Any
+    choices: list[Choice]
+    usage: dict[str, int]
+    stats: dict[str, int]
+
+    @property
+    def text(self) -> str:
+        return self.choices[0].text
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.choices[0].token_ids
+
+    @property
+    def finish_reason(self) -> str:
+        return self.choices[0].finish_reason
+
+    @property
+    def logprobs(self) -> list[dict[str, Any]] | None:
+        return self.choices[0].logprobs
+
+
+@dataclass(eq=False)
+class Request:
+    id: Any
+    prompt: list[int]
+    settings: dict[str, Any]  # every sampling setting
+    stop_tokens: frozenset[int]
+    max_length: int  # of prompt and output together
+    decode: Callable[..., str] | None = None
+    lossless: bool = True
+    sequences: list["Sequence"] = field(init=False)
+
+    def __post_init__(self) -> None:
+        seed = secrets.randbits(64) if self.settings["seed"] is None else self.settings["seed"]
+        self.sequences = [Sequence(self, digest(seed, index)) for index in range(self.settings["n"])]
+        self.unfinished = len(self.sequences)
+
+    def result(self) -> Result:
+        choices = [sequence.choice() for sequence in self.sequences]
+        usage = {"prompt_tokens": len(self.prompt), "completion_tokens": sum(len(c.token_ids) for c in choices)}
+        counts = ("ticks", "drafted", "accepted", *["kept_mismatches"] * (not self.lossless))
+        stats = {name: sum(getattr(sequence, name) for sequence in self.sequences) for name in counts}
+        return Result(self.id, choices, usage, stats)
+
+
+class Sequence:
+    """One of a request's `n` samples, while it is generated."""
+
+    def __init__(self, request: Request, key: int) -> None:
+        settings = request.settings
+        self.request = request
+        self.tokens = list(request.prompt)
+        self.sampler = Sampler(
+            key=key,
+            temperature=settings["temperature"],
+            top_k=settings["top_k"],
+            top_p=settings["top_p"],
+            min_p=settings["min_p"],
+            repetition_penalty=settings["repetition_penalty"],
+            presence_penalty=settings["presence_penalty"],
+            frequency_penalty=settings["frequency_penalty"],
+            stop_tokens=request.stop_tokens,
+            first_stop_position=len(request.prompt) + settings["min_tokens"],
+            prompt_tokens=frozenset(request.prompt if settings["repetition_penalty"] != 1 else ()),
+        )
+        self.stream = TextStream(request.decode, settings["stop"]) if request.decode else None
+        self.logprobs: list[dict[str, Any]] | None = None if settings["logprobs"] is None else []
+        self.finish_reason: str | None = None
+        self.first_tick = self.ticks = self.drafted = self.accepted = self.preemptions = 0
+        self.passes = self.kept_mismatches = 0  # passes: packets that gave it tokens, after the first
+
+        self.tree: Tree | None = None  # while it holds cache
+        self.unsent = range(0)  # positions that still wait for prefill
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    def committed(self, tick: int) -> None:
+        """Takes note of the token that has just joined `tokens`."""
+        if self.generated == 1:
+            self.first_tick = tick
+        self.ticks = tick - self.first_tick
+        token, may_stop = self.tokens[-1], len(self.tokens) > self.sampler.first_stop_position
+        if token in self.request.stop_tokens or (self.stream and self.stream.push(token, may_stop)):
+            self.finish_reason = "stop"
+        elif len(self.tokens) >= self.request.max_length:
+            self.finish_reason = "length"
+        if self.finish_reason and self.stream:
+            self.stream.close()
+
+    def choice(self) -> Choice:
+        assert self.finish_reason
+        text = self.stream.text if self.stream else ""
+        return Choice(text, self.tokens[len(self.request.prompt) :], self.finish_reason, self.logprobs)

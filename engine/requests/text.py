@@ -1,0 +1,103 @@
+"""Between text and tokens: prompts and chats on the way in, a stream of whole characters on the way out."""
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from spd.stages.errors import InputError
+from spd.stages.loading.source import Source
+
+log = logging.getLogger(__name__)
+
+VOCABULARY_FILES = (["tokenizer.json"], ["tokenizer.model"], ["vocab.json", "merges.txt"])
+SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+MOST_CHARACTERS_PER_TOKEN = 128
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        from transformers import AutoTokenizer
+
+        try:
+            self.hf = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # the tokenizers library raises plain Exceptions
+            raise InputError(f"The tokenizer in {folder} did not load ({error}). Fetch it again.") from error
+        self.has_chat_template = bool(self.hf.chat_template)
+        self._vetted = {"continue_final_message", "chat_template"}  # transformers reads these itself
+
+    @classmethod
+    def load(cls, source: Source) -> "Tokenizer | None":
+        for names in VOCABULARY_FILES:
+            if found := [path for name in names if (path := source.find(name))]:
+                for name in SETTINGS_FILES:
+                    source.find(name)
+                return cls(found[0].parent)
+        return None
+
+    def encode(self, text: str, templated: bool = False) -> list[int]:
+        """With at most one BOS, whoever adds it."""
+        starts_with_bos = bool(self.hf.bos_token) and text.startswith(self.hf.bos_token)
+        return self.hf.encode(text, add_special_tokens=not (templated or starts_with_bos), verbose=False)
+
+    def render(self, messages: list[dict[str, Any]], arguments: dict[str, Any]) -> str:
+        if not self.has_chat_template:
+            raise InputError("This model has no chat template. Give plain text, with chat=false.")
+        for name in arguments.keys() - self._vetted:
+            self._vetted.add(name)
+            if name not in str(self.hf.chat_template):
+                log.warning("This model's chat template does not use %s, so setting it has no effect.", name)
+        arguments = {"add_generation_prompt": not arguments.get("continue_final_message")} | arguments
+        try:
+            return self.hf.apply_chat_template(messages, tokenize=False, **arguments)
+        except Exception as error:  # a template may raise anything
+            raise InputError(f"The model's chat template refused these messages: {error}") from error
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.hf.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+class TextStream:
+    """One sample's text, token by token."""
+
+    def __init__(self, decode: Callable[[Sequence[int]], str], stops: Sequence[str]) -> None:
+        self.text = ""
+        self._decode, self._stops = decode, stops
+        # How a token reads depends on the one before it, so the window starts with some that are done.
+        self._window: list[int] = []
+        self._done = self._characters = 0  # the window's tokens, and its characters, that are in `text`
+        self._taken = 0
+        self._closed = False
+
+    def push(self, token: int, may_stop: bool = True) -> bool:
+        """Returns whether a stop string has ended the text."""
+        self._window.append(token)
+        decoded = self._decode(self._window)
+        whole = decoded.rstrip("\ufffd")  # what may be half a character waits for the rest
+        old, new = len(self.text), whole[self._characters :]
+        self.text += new
+        self._characters += len(new)
+        if new and whole == decoded:
+            self._window = self._window[self._done :]
+            self._done, self._characters = len(self._window), len(self._decode(self._window))
+        if not may_stop:
+            return False
+        starts = {stop: self.text.find(stop, max(0, old - len(stop) + 1)) for stop in self._stops}
+        found = [(start + len(stop), start) for stop, start in starts.items() if start >= 0]
+        if found:
+            self.text, self._closed = self.text[: min(found)[1]], True
+        return self._closed
+
+    def close(self) -> None:
+        if not self._closed:
+            self.text += self._decode(self._window)[self._characters :]
+            self._closed = True
+
+    def take(self) -> str:
+        """The text since the last call, without an ending that may yet become a stop string."""
+        end = len(self.text)
+        for stop in () if self._closed else self._stops:
+            size = next((n for n in range(len(stop) - 1, 0, -1) if self.text.endswith(stop[:n])), 0)
+            end = min(end, len(self.text) - size)
+        piece, self._taken = self.text[self._taken : end], max(end, self._taken)
+        return piece

@@ -1,0 +1,1 @@
+"""Starts the ranks, loads them, and ends them together when one fails."""

@@ -1,0 +1,221 @@
+"""This process among the pipeline's others: starting them, meeting them, and failing together."""
+
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import spd
+from spd.comm.distributed import GlooTransport, NcclTransport
+from spd.comm.sockets import SocketTransport
+from spd.comm.store import Placement, Store, StoreGone
+from spd.comm.transport import PeerLost, RankFailure
+from spd.comm.watchdog import Failure, Watchdog, describe_exit
+from spd.engine.planning.memory import usable_cores
+from spd.stages.errors import InputError
+
+log = logging.getLogger(__name__)
+
+GRACE_SECONDS = 8  # for the main thread to unwind after a failure, before the process is ended
+
+
+class Interrupted(BaseException):
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal.Signals(signal_number).name)
+        self.signal_number = signal_number
+
+
+class RankGroup:
+    """`disposable` says that the process exists only to be a rank, and may be ended when the pipeline fails."""
+
+    def __init__(
+        self,
+        store: Store,
+        place: Placement,
+        timeout: float,
+        disposable: bool,
+        children: "list[subprocess.Popen[bytes]] | None" = None,
+    ) -> None:
+        self.store, self.place = store, place
+        self.first = 0  # the rank of stage 0. The driver's is the one before it, round the ring.
+        self.children = children or []
+        self._disposable = disposable
+        self.transport: GlooTransport | None = None
+        self._closed = threading.Event()
+        self._announced = False
+        self._process_ids: dict[int, int] = {}  # of the disposable ranks on this machine
+        self._gathers = 0
+        self.watchdog = Watchdog(store, place, timeout, self._abandon, self._exits)
+
+    @classmethod
+    def spawn(cls, size: int, timeout: float, disposable: bool) -> "RankGroup":
+        """Starts the other ranks, and makes this process the driver."""
+        store = Store.host()
+        # They must import this very copy of spd, and nothing from the working directory.
+        home = str(Path(spd.__file__).parent.parent)
+        program = (
+            f"import sys; sys.path.insert(0, {home!r}); import spd; del sys.path[0]; "
+            "from spd.engine.runtime.spawned import main; main()"
+        )
+        command = [sys.executable, "-P", "-c", program, str(store.port), str(size), str(timeout)]
+        children = [
+            subprocess.Popen([*command, str(rank)], stdin=subprocess.DEVNULL, stdout=2) for rank in range(size - 1)
+        ]
+        return cls(store, Placement(size - 1, size, size - 1, size), timeout, disposable, children)
+
+    @property
+    def is_driver(self) -> bool:
+        return (self.place.rank + 1) % self.place.size == self.first
+
+    def elect_driver(self, has_files: bool) -> None:
+        """The last rank, or if it cannot see the job's files, the last one that can."""
+        able = [rank for rank, has in enumerate(self.gather(has_files)) if has]
+        self.first = (able[-1] + 1) % self.place.size if able else 0
+
+    def share(self, key: str, value: Any = None) -> Any:
+        """The driver's value, on every rank."""
+        if self.is_driver:
+            self.store.put(key, value)
+        return self.watchdog.wait_for(key)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, by rank."""
+        self._gathers += 1
+        self.store.put(f"gather/{self._gathers}/{self.place.rank}", [value])
+        return [self.watchdog.wait_for(f"gather/{self._gathers}/{rank}")[0] for rank in range(self.place.size)]
+
+    def connect(self, device: torch.device, wanted: str) -> GlooTransport:
+        machine = (socket.gethostname(), _process_namespace())
+        for rank, (theirs, pid, disposable) in enumerate(self.gather([machine, os.getpid(), self._disposable])):
+            if not disposable and self.store.port is not None:
+                self.watchdog.peers.discard(rank)  # a user's program may hold the GIL for as long as it likes
+            elif tuple(theirs) == machine and rank != self.place.rank:
+                self._process_ids[rank] = pid
+        kind = transport_kind(device.type, wanted, self.place)
+        if kind is NcclTransport:
+            self.transport = NcclTransport(self.store, self.place, device)
+        elif kind is SocketTransport:
+            polls = self.place.size * torch.get_num_threads() <= usable_cores()
+            self.transport = SocketTransport(self.store, self.place, self.gather, polls)
+        else:
+            self.transport = GlooTransport(self.store, self.place)
+        return self.transport
+
+    def fail(self, error: BaseException) -> BaseException:
+        """Tells the others, shuts down, and returns what to raise: the first failure, not its echo."""
+        rank = self.place.rank
+        if isinstance(error, PeerLost):
+            with suppress(IndexError, subprocess.TimeoutExpired):
+                if code := self.children[error.peer].wait(timeout=1):
+                    self.watchdog.report(describe_exit(error.peer, code), error.peer)
+            if self.store.port is not None and not self.is_driver:
+                time.sleep(1)  # our parent knows more: how its child ended
+            failure = self.watchdog.report(str(error), error.peer)
+        elif isinstance(error, InputError):
+            failure = self.watchdog.report(str(error) if self.is_driver else f"rank {rank}: {error}", rank, "input")
+        elif isinstance(error, Interrupted | KeyboardInterrupt):
+            failure = self.watchdog.report(f"rank {rank} was stopped by {error or 'SIGINT'}", rank, "signal")
+        else:
+            failure = self.watchdog.report(describe_error(rank, error), rank)
+        self._end_others(failure)
+        self._close(failed=True)
+        own = failure.rank == rank == failure.witness and failure.kind != "silent"
+        if failure.kind == "input":
+            result: BaseException = error if own else InputError(failure.message)
+        elif isinstance(error, Interrupted | KeyboardInterrupt) and failure.kind == "signal":
+            result = error
+        elif own and self.is_driver and isinstance(error, OSError):
+            result = error  # a full disk or a closed pipe is no fault of the pipeline
+        else:
+            result = RankFailure(failure.message)
+            result.__cause__ = error if own else None
+        result.quiet = self._announced or not self._speaks(failure)  # type: ignore[attr-defined]
+        return result
+
+    def part(self) -> None:
+        """Ends in good order. Nobody closes a connection until everyone has read all that it carried."""
+        if self.store.port is None:
+            with suppress(StoreGone):  # its host may be a rank, which leaves when it has heard from all
+                self.gather("done")
+        self._close(failed=False)
+
+    def _close(self, failed: bool) -> None:
+        if self._closed.is_set():
+            return
+        self._closed.set()
+        self.watchdog.stop()
+        try:
+            if self.transport:
+                self.transport.close(failed)
+        finally:
+            for child in self.children:
+                with suppress(subprocess.TimeoutExpired):
+                    child.wait(timeout=0 if failed else 10)
+                child.kill()
+                child.wait()
+
+    def _exits(self) -> dict[int, int]:
+        return {rank: code for rank, child in enumerate(self.children) if (code := child.poll()) is not None}
+
+    def _speaks(self, failure: Failure) -> bool:
+        """One rank on each machine reports a failure."""
+        if self.store.port is not None:  # the driver, unless it is the one that went
+            driver_went = failure.rank == self.place.size - 1 and failure.witness != failure.rank
+            return self.is_driver or (driver_went and self.place.rank == 0)
+        same_node = 0 <= failure.witness - (self.place.rank - self.place.local_rank) < self.place.local_size
+        return failure.witness == self.place.rank if same_node else self.place.local_rank == 0
+
+    def _end_others(self, failure: Failure) -> None:
+        for child in self.children:
+            child.kill()
+        # A stopped process ignores all but SIGKILL, which torchrun would send only after 30 s.
+        if failure.kind == "silent" and failure.witness != failure.rank and failure.rank in self._process_ids:
+            with suppress(ProcessLookupError):
+                os.kill(self._process_ids.pop(failure.rank), signal.SIGKILL)
+
+    def _abandon(self, failure: Failure) -> None:
+        """On the watch's thread. The main thread may be waiting, loading or hung, so free it or end it."""
+        if failure.kind == "silent" and self._speaks(failure):
+            self._announce(failure)
+        self._end_others(failure)
+        if isinstance(self.transport, NcclTransport):
+            threading.Thread(target=self.transport.abort, daemon=True).start()
+        patience = GRACE_SECONDS / 4 if failure.kind == "silent" else GRACE_SECONDS
+        if not self._closed.wait(patience) and self._disposable:
+            if self._speaks(failure):
+                self._announce(failure)
+            os._exit(1)
+
+    def _announce(self, failure: Failure) -> None:
+        if not self._announced:
+            self._announced = True
+            log.error("%s", failure.message)
+
+
+def transport_kind(device: str, wanted: str, place: Placement) -> type[GlooTransport]:
+    """Between processes. `wanted` is the setting."""
+    if device == "cuda":
+        return NcclTransport
+    return SocketTransport if wanted == "auto" and place.local_size == place.size else GlooTransport
+
+
+def describe_error(rank: int, error: BaseException) -> str:
+    out_of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)
+    advice = ". Lower cache.memory_fraction, max_batch, max_rows or max_context, or use more stages" * out_of_memory
+    return f"rank {rank} {'ran out of memory' if out_of_memory else 'failed'}: {type(error).__name__}: {error}{advice}"
+
+
+def _process_namespace() -> str:
+    """Containers may share a host name without sharing process ids."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text() + str(Path("/proc/self/ns/pid").readlink())
+    return ""

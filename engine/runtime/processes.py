@@ -1,0 +1,89 @@
+"""The two launchers whose ranks are processes."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from itertools import count
+from pathlib import Path
+
+import torch
+
+from spd.comm.store import Placement, Store
+from spd.comm.transport import Rotated
+from spd.configs.schema import Config
+from spd.engine.planning.memory import FreeMemory
+from spd.engine.planning.plan import Plan
+from spd.engine.runtime.group import RankGroup
+from spd.engine.runtime.launcher import Launcher
+from spd.engine.runtime.rank import Rank
+from spd.stages.packet import CacheSize
+
+
+class ProcessLauncher(Launcher):
+    """For one rank in a group of processes. A rank that the driver has spawned uses it as it is."""
+
+    def __init__(self, group: RankGroup) -> None:
+        self.group, self.is_driver = group, group.is_driver
+        self._agreements = count()
+
+    def connect(self, plan: Plan | None) -> list[Rank]:
+        group = self.group
+        plan = Plan.from_json(group.share("plan", plan.to_json() if plan else None))
+        # Ranks are numbered from stage 0, which need not be the group's first process.
+        first, size = group.first, group.place.size
+        self._rank = rank = Rank(plan, group.place._replace(rank=(group.place.rank - first) % size))
+        rank.enter()
+        rank.transport = Rotated(group.connect(rank.device, plan.transport), first, size)
+        rank.step = group.watchdog.steps
+        return [rank]
+
+    def agree(self, own: list[FreeMemory], decide: Callable[[list[FreeMemory]], CacheSize]) -> CacheSize:
+        group = self.group
+        gathered = [FreeMemory(**each) for each in group.gather(asdict(own[0]))]
+        size = asdict(decide(gathered[group.first :] + gathered[: group.first])) if self.is_driver else None
+        return CacheSize(**group.share(f"size/{next(self._agreements)}", size))
+
+    def loaded(self) -> None:
+        """NCCL connects two ranks on their first transfer, and blocks the host meanwhile. So all do it in one order."""
+        self.barrier()
+        rank = self._rank
+        me, driver, token = rank.place.rank, rank.topology.driver, torch.zeros(1, device=rank.device)
+        for source, target in sorted({(stage, peer) for stage in range(driver) for peer in (stage + 1, driver)}):
+            if me == source:
+                rank.transport.exchange(sends=[(target, token)])
+            elif me == target:
+                rank.transport.exchange(receives=[(source, token)])
+        token.item()
+
+    def barrier(self) -> None:
+        self.group.gather("here")
+
+    def unloaded(self) -> None:
+        self.group.part()
+
+    def fail(self, error: BaseException) -> BaseException:
+        return self.group.fail(error)
+
+
+class SpawnLauncher(ProcessLauncher):
+    def __init__(self, plan: Plan, timeout: float, disposable: bool) -> None:
+        Rank(plan, Placement(0, plan.ranks, 0, plan.ranks))  # refuses too few GPUs, before any process starts
+        super().__init__(RankGroup.spawn(plan.ranks, timeout, disposable))
+
+
+class TorchrunLauncher(ProcessLauncher):
+    runs_script_everywhere = True
+
+    def __init__(self, place: Placement, timeout: float) -> None:
+        super().__init__(RankGroup(Store.of_torchrun(), place, max(1, timeout), disposable=True))
+        self.started_ranks = place.size
+
+    def elect_driver(self, config: Config) -> None:
+        """The driver reads the job's files, and not every node may have them."""
+        self.group.elect_driver(all(Path(path).exists() for path in (config.input, config.prompt_file) if path))
+        self.is_driver = self.group.is_driver
+
+    def unloaded(self) -> None:
+        """The ranks stay in touch, since training goes on after the target has been unloaded."""
+
+    def close(self) -> None:
+        self.group.part()

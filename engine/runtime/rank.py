@@ -1,0 +1,98 @@
+"""Builds one rank from the plan: its device, its weights and its loop."""
+
+import socket
+
+import torch
+
+from spd.comm.store import Placement
+from spd.comm.transport import Transport
+from spd.comm.watchdog import Step
+from spd.engine.core.driver import Driver
+from spd.engine.core.scheduler import Scheduler, row_numbers
+from spd.engine.core.worker import Worker
+from spd.engine.planning.memory import FreeMemory, free_memory, usable_cores
+from spd.engine.planning.plan import Plan
+from spd.engine.planning.topology import Topology
+from spd.engine.runtime import rehearsal
+from spd.speculation.method import DriverContext, Method
+from spd.stages.backends.choice import make_backend
+from spd.stages.errors import InputError
+from spd.stages.loading.loader import Target
+from spd.stages.loading.random_weights import RandomWeights
+from spd.stages.loading.weights import Checkpoint
+from spd.stages.packet import CacheSize
+from spd.stages.stage import Stage
+
+
+class Rank:
+    transport: Transport  # a launcher sets these two
+    step: Step
+
+    def __init__(self, plan: Plan, place: Placement, as_thread: bool = False) -> None:
+        self.plan, self.place = plan, place
+        self.topology = Topology(plan.split, plan.dedicated_head, plan.taps)
+        self.threads = plan.threads or max(1, usable_cores() // (1 if as_thread else place.local_size))
+        self.measures = plan.device in rehearsal.MEASURED_DEVICES  # its memory, before its caches get their size
+        self.device = torch.device("cpu")
+        if plan.device == "cuda":
+            gpus = torch.cuda.device_count()
+            if place.local_size > gpus and not as_thread:
+                raise InputError(
+                    f"{place.local_size} ranks on this node need a GPU each, and it has {gpus}. "
+                    "Use fewer stages, or pipeline.transport=local to let stages share a GPU."
+                )
+            self.device = torch.device("cuda", place.local_rank % gpus)
+
+    def enter(self) -> None:
+        """Makes the calling thread this rank's."""
+        torch.set_num_threads(self.threads)
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+
+    def memory_before_loading(self) -> FreeMemory:
+        return FreeMemory(self._device_name, free_memory(self.device))
+
+    def memory_left(self, peak: int) -> FreeMemory:
+        """Once every rank on the device has loaded, and measured its peak."""
+        return FreeMemory(self._device_name, rehearsal.unreserved_memory(self.device), peak)
+
+    @property
+    def _device_name(self) -> str:
+        return f"{self.device} on {socket.gethostname()}"
+
+    def peak(self, loop: Worker | Driver, size: CacheSize, method: Method | None) -> int:
+        self.enter()
+        return rehearsal.peak_memory(self.device, lambda: rehearsal.rehearse(loop, size, method))
+
+    @torch.inference_mode()
+    def resize(self, loop: Worker | Driver, size: CacheSize) -> None:
+        self.enter()
+        backend = loop.target.backend
+        backend.resize(size.blocks)
+        if isinstance(loop, Driver):
+            loop.scheduler = Scheduler(size, backend.block_size, loop.policy)
+
+    def _target(self) -> Target:
+        plan = self.plan
+        backend = make_backend(plan.kernels, self.device, getattr(torch, plan.dtype), plan.graphs)
+        if self.measures:
+            backend.block_limit = 1  # until `resize`
+        weights = RandomWeights(self.device) if plan.random_weights else Checkpoint(plan.source)
+        return Target(backend, plan.spec, weights)
+
+    @torch.inference_mode()
+    def load(self, size: CacheSize, method: Method | None) -> Worker | Driver:
+        """Only the driver needs the method."""
+        self.enter()
+        rank, plan, topology, target = self.place.rank, self.plan, self.topology, self._target()
+        if rank != topology.driver:
+            own = Stage(target, topology.layers[rank], plan.taps, size)
+            return Worker(rank, topology, own, target, self.transport, self.step)
+        assert method
+        target.lm_head  # noqa: B018 - read first, so that a tied embedding shares it
+        stage = None if plan.dedicated_head else Stage(target, topology.layers[-1], plan.taps, size)
+        numbers = row_numbers(topology.stages, plan.max_rows)
+        context = DriverContext(target, stage, size, topology.stages, plan.max_rows, numbers)
+        policy = method.policy(method.drafter(context), context)
+        scheduler = Scheduler(size, target.backend.block_size, policy)
+        return Driver(topology, stage, target, policy, scheduler, self.transport, self.step)

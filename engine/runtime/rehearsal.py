@@ -1,0 +1,63 @@
+"""Measures the memory that a GPU rank needs besides its weights, so that the KV cache can have the rest.
+
+A rank is first built with caches of one block. That compiles its kernels and records its graphs. It then
+rehearses its largest packets, the ranks agree on a size, and each gives its caches that many blocks.
+"""
+
+from collections.abc import Callable
+
+import torch
+
+from spd.engine.core.driver import Driver
+from spd.engine.core.worker import Worker
+from spd.engine.requests.params import MOST_LOGPROBS
+from spd.speculation.acceptance import next_tokens
+from spd.speculation.method import Method
+from spd.speculation.sampling import Draw, Sampler, filtered, perturbed
+from spd.stages.packet import CacheSize
+
+MEASURED_DEVICES = ("cuda",)  # a CPU takes pages only as they are written, so there an estimate does
+
+
+def peak_memory(device: torch.device, work: Callable[[], None]) -> int:
+    """The most bytes that PyTorch takes from the device for the work, what its allocator wastes included."""
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_reserved(device)
+    work()
+    torch.cuda.synchronize(device)
+    peak = torch.cuda.max_memory_reserved(device) - before
+    torch.cuda.empty_cache()
+    return peak
+
+
+def unreserved_memory(device: torch.device) -> int:
+    """As the driver sees it, so graphs, compiled kernels and NCCL's buffers count as used."""
+    return torch.cuda.mem_get_info(device)[0]
+
+
+@torch.inference_mode()
+def rehearse(loop: Worker | Driver, size: CacheSize, method: Method | None) -> None:
+    """`method` is the driver's."""
+    for computation in list(loop.target.backend.computations):
+        computation.rehearse()
+    if isinstance(loop, Driver) and method:
+        _rehearse_sampling(loop, size, method)
+
+
+def _rehearse_sampling(driver: Driver, size: CacheSize, method: Method) -> None:
+    """Every row that a packet can have judged, with the costliest settings."""
+    target, kernels = driver.target, driver.target.backend.sampler
+    in_flight = (size.states - 1) * size.lookahead
+    rows, vocabulary = min(size.max_rows, in_flight), target.spec.vocab_size
+    sampler = Sampler(temperature=1.0, top_p=0.9, repetition_penalty=1.1, prompt_tokens=frozenset([0]))
+    draws, logits = [Draw(sampler, 0)] * rows, target.lm_head(target.activations(rows).zero_())
+    held = []  # what is still alive while the target samples
+    if method.name != "none":  # a drafter ranks its guesses under the same filters and noise
+        scores = filtered(logits, draws, kernels)
+        perturbed(scores, draws, torch.arange(vocabulary, device=logits.device), kernels=kernels)
+        if method.rule == "ratio":  # each draft in flight keeps the distribution that it came from
+            held.append(scores.new_empty(min(in_flight, (driver.topology.stages + 1) * size.max_rows), vocabulary))
+        del scores
+    next_tokens(logits, draws, {}, kernels)
+    kernels.likeliest(logits, min(MOST_LOGPROBS, vocabulary))

@@ -1,0 +1,37 @@
+"""The content of `report=`."""
+
+from typing import Any
+
+from spd.engine.core.totals import REPORT_VERSION
+from spd.engine.requests import params
+from spd.engine.runtime.pipeline import Pipeline
+
+
+def make_report(pipeline: Pipeline, sampling: dict[str, Any]) -> dict[str, Any]:
+    """Figures since the pipeline started, and the settings in force."""
+    plan, method = pipeline.plan, pipeline.method
+    settings = {
+        "model": pipeline.config.model,
+        "revision": plan.source.revision,
+        "device": plan.device,
+        "dtype": plan.dtype,
+        "kernels": pipeline.kernels,
+        "max_batch": pipeline.size.states - 1,
+        "max_rows": plan.max_rows,
+        "max_context": pipeline.size.context,
+        "pipeline": {
+            "stages": len(plan.split),
+            "layers": plan.split,
+            "dedicated_head": plan.dedicated_head,
+            "transport": pipeline.transport,
+        },
+        "speculation": method.settings(),
+        "sampling": params.resolve(pipeline.maker.defaults, sampling),
+    }
+    return {
+        "version": REPORT_VERSION,
+        **pipeline.totals.figures(len(plan.split)),
+        "load_seconds": pipeline.load_seconds,
+        "lossless": method.lossless,
+        "settings": settings,
+    }

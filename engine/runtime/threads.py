@@ -1,0 +1,64 @@
+"""Every rank as a thread of this process: `pipeline.transport=local`, or a pipeline of one rank."""
+
+import threading
+from collections.abc import Callable
+from contextlib import nullcontext
+
+from spd.comm.local import LocalNetwork
+from spd.comm.store import Placement
+from spd.comm.transport import RankFailure
+from spd.comm.watchdog import Step
+from spd.engine.core.worker import Worker
+from spd.engine.planning.memory import FreeMemory
+from spd.engine.planning.plan import Plan
+from spd.engine.runtime.group import describe_error
+from spd.engine.runtime.launcher import Launcher
+from spd.engine.runtime.rank import Rank
+from spd.stages.packet import CacheSize
+
+
+class ThreadLauncher(Launcher):
+    """The calling thread is the driver."""
+
+    def __init__(self) -> None:
+        self._threads: list[threading.Thread] = []
+
+    def connect(self, plan: Plan | None) -> list[Rank]:
+        assert plan
+        count, self._network = plan.ranks, LocalNetwork(plan.ranks)
+        self._ranks = [Rank(plan, Placement(index, count, index, count), as_thread=True) for index in range(count)]
+        # Threads that share a CPU and the GIL only get in each other's way, so they take turns with all the cores.
+        turn: Step = threading.Lock() if plan.device == "cpu" else nullcontext()
+        for rank, transport in zip(self._ranks, self._network.transports, strict=True):
+            rank.transport, rank.step = transport, turn
+        return self._ranks
+
+    def agree(self, own: list[FreeMemory], decide: Callable[[list[FreeMemory]], CacheSize]) -> CacheSize:
+        return decide(own)
+
+    def start(self, workers: list[Worker]) -> None:
+        for worker in workers:
+            self._threads.append(threading.Thread(target=self._serve, args=(worker,), daemon=True))
+            self._threads[-1].start()
+
+    def stopped(self) -> None:
+        for thread in self._threads:
+            thread.join()
+
+    def fail(self, error: BaseException) -> BaseException:
+        if self._threads:
+            self._network.fail(RankFailure("the driver has stopped"))
+        for thread in self._threads:
+            thread.join(timeout=5)
+        return error
+
+    def _serve(self, worker: Worker) -> None:
+        try:
+            self._ranks[worker.rank].enter()
+            for _ in worker.serve():
+                pass
+        except Exception as error:
+            failure = RankFailure(describe_error(worker.rank, error))
+            failure.__cause__ = error
+            self._network.fail(failure)
+        worker.transport.close()

@@ -1,0 +1,96 @@
+"""`task=generate`: one prompt to stdout, or a job file to an output file."""
+
+import logging
+import sys
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from spd.configs.schema import Config
+from spd.engine.core.totals import summary
+from spd.engine.jobs.job import Job
+from spd.engine.jobs.output import Output
+from spd.engine.jobs.paths import check_paths, save_report
+from spd.engine.jobs.reader import JobFile, read_text
+from spd.engine.requests import params
+from spd.engine.requests.prompts import Style
+from spd.engine.runtime.pipeline import Pipeline
+from spd.engine.runtime.report import make_report
+from spd.stages.errors import InputError
+
+log = logging.getLogger(__name__)
+
+SOME_LINES_FAILED = 3
+JUDGED_DRAFTS, LEAST_ACCEPTANCE = 50, 0.3
+
+
+def generate(config: Config) -> int:
+    """Every rank of torchrun's calls this, and only the driver touches files. Returns the exit code."""
+    with Pipeline(config, disposable=True) as pipeline, ExitStack() as files:
+        if not pipeline.is_driver:
+            pipeline.load()
+            return 0
+        check_paths(config)
+        sampling = params.checked(config.sampling)
+        style = Style(config.chat, config.system_prompt, config.chat_template_kwargs)
+        prompt = _prompt(config)
+        file = files.enter_context(JobFile(Path(config.input))) if config.input else None
+        output = files.enter_context(Output(Path(config.output))) if config.output else None
+        log.info("Sampling: %s", _describe(params.resolve(pipeline.maker.defaults, sampling)))
+        if output is None:
+            _stream(pipeline, prompt, sampling, style)
+            pipeline.unload()
+            _conclude(config, pipeline, sampling)
+            return 0
+
+        job = Job(pipeline, file or files.enter_context(JobFile.of_prompt(prompt)), output, sampling, style)
+        job.check()
+        pipeline.load()
+        try:
+            job.run(echo=file is None)
+            pipeline.unload()
+        finally:
+            _conclude(config, pipeline, sampling)
+        if failed := pipeline.totals.failed:
+            log.error("Failed lines: %d. Each has its error in %s: mend them, and run again.", failed, config.output)
+        return SOME_LINES_FAILED if failed else 0
+
+
+def _conclude(config: Config, pipeline: Pipeline, sampling: dict[str, Any]) -> None:
+    report = make_report(pipeline, sampling)
+    log.info("%s", summary(report))
+    if pipeline.method.models and report["drafted"] >= JUDGED_DRAFTS and report["acceptance"] < LEAST_ACCEPTANCE:
+        log.warning("So few drafts pass that the draft model probably costs time. Try speculation=auto.")
+    if pipeline.breakdown:
+        report["microseconds_per_tick"] = pipeline.breakdown
+    save_report(config, report)
+
+
+def _prompt(config: Config) -> str:
+    given = [name for name in ("prompt", "prompt_file", "input") if getattr(config, name) is not None]
+    if len(given) != 1:
+        raise InputError(
+            f"Give one of prompt=, prompt_file= or input=; you gave {' and '.join(given) or 'none'}. "
+            "For example: spd prompt='Tell me a story'. --help shows more."
+        )
+    if config.input is not None and not config.output:
+        raise InputError("input= needs output=, the file to write the results to.")
+    return read_text(Path(config.prompt_file)) if config.prompt_file else config.prompt or ""
+
+
+def _describe(settings: dict[str, Any]) -> str:
+    shown = {name: value for name, value in settings.items() if name == "temperature" or value != params.RULES[name][0]}
+    return ", ".join(f"{name}={value!r}" for name, value in shown.items()) + " (greedy)" * (not settings["temperature"])
+
+
+def _stream(pipeline: Pipeline, prompt: str, sampling: dict[str, Any], style: Style) -> None:
+    settings = pipeline.maker.settings(1, sampling, {})
+    if settings["n"] > 1 or settings["logprobs"] is not None:
+        raise InputError("Stdout takes one text. For sampling.n or sampling.logprobs, add output=<file>.")
+    pipeline.maker.make(1, prompt, settings, style)  # refuses a bad prompt before the weights load
+    pipeline.load()
+    with closing(pipeline.engine.stream(pipeline.maker.make(1, prompt, settings, style))) as pieces:
+        for piece in pieces:
+            sys.stdout.write(piece)
+            sys.stdout.flush()
+    print(flush=True)

@@ -1,0 +1,30 @@
+"""The tasks of the command line, and the settings that each of them reads."""
+
+from dataclasses import asdict
+
+from spd.configs.schema import Config
+from spd.engine.bench.run import bench
+from spd.engine.planning.plan import require_choice
+from spd.engine.tasks.doctor import doctor
+from spd.engine.tasks.generate import generate
+from spd.engine.tasks.train import train
+from spd.stages.errors import InputError
+
+TASKS = {"generate": generate, "train": train, "bench": bench, "doctor": doctor}
+# Giving one of these to the task would have no effect. doctor takes any command line, to check it.
+UNREAD = {
+    "generate": ("train", "bench", "checker"),
+    "train": ("bench", "sampling", "prompt", "prompt_file", "report", "trace"),
+    "bench": ("train", "prompt", "prompt_file", "output", "trace"),
+    "doctor": (),
+}
+
+
+def run_task(config: Config) -> int:
+    """Returns the exit code."""
+    require_choice("task", config.task, tuple(TASKS))
+    given, defaults = asdict(config), asdict(Config())
+    for name in UNREAD[config.task]:
+        if given[name] != defaults[name]:
+            raise InputError(f"{name} has no effect on task={config.task}. Leave it out, or change the task.")
+    return TASKS[config.task](config) or 0

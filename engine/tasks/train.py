@@ -1,0 +1,20 @@
+"""`task=train`: the weights of the chosen `speculation`."""
+
+from spd.configs.schema import Config
+from spd.engine.training.distillation import distil
+from spd.engine.training.rollouts import learn_from_problems
+from spd.speculation.registry import METHODS, method_class
+from spd.speculation.training.recipe import CorpusRecipe, ProblemRecipe
+from spd.stages.errors import InputError
+
+
+def train(config: Config) -> None:
+    """Every rank of torchrun's calls this."""
+    recipe = method_class(config.speculation.method).recipe()
+    if recipe and issubclass(recipe, CorpusRecipe):
+        distil(config, recipe)
+    elif recipe and issubclass(recipe, ProblemRecipe):
+        learn_from_problems(config, recipe)
+    else:
+        trained = ", ".join(name for name in METHODS if method_class(name).recipe())
+        raise InputError(f"speculation={config.speculation.method} has no weights to train. Use one of: {trained}.")

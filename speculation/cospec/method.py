@@ -1,0 +1,77 @@
+"""`speculation=cospec`: a draft model, and an arbitrator that may keep a draft against the target's choice."""
+
+from dataclasses import dataclass
+from math import isnan
+from typing import TYPE_CHECKING, Any
+
+from spd.speculation.cospec.arbitrator import Arbitrator, Threshold
+from spd.speculation.cospec.checkpoint import StoredArbitrator, load_arbitrator
+from spd.speculation.draft.method import DraftMethod, draft_fields
+from spd.speculation.drafter import Drafter
+from spd.speculation.method import DriverContext, Method, MethodSetup
+from spd.speculation.policies.base import Policy
+from spd.speculation.policies.rounds import Rounds, round_width
+from spd.stages.errors import InputError
+from spd.stages.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from spd.speculation.training.recipe import Recipe
+
+THRESHOLD = 0.6
+
+
+class ArbitratedMethod(DraftMethod):
+    """What decoding with an arbitrator shares with training one."""
+
+    def load(self, stored: StoredArbitrator, context: DriverContext) -> Arbitrator:
+        return Arbitrator(stored, self.draft_model(context), context.size, context.max_rows)
+
+    def spare_slots(self, stages: int, max_rows: int) -> int:
+        """For each row of a round, the arbitrator reads two: the draft, and the target's choice."""
+        return 2 * max_rows
+
+
+@dataclass(kw_only=True)
+class CoSpecMethod(ArbitratedMethod):
+    reads = ("model", "head", "threshold")
+
+    arbitrator: StoredArbitrator
+    threshold: float
+
+    @classmethod
+    def from_settings(cls, setup: MethodSetup) -> Method:
+        settings = setup.settings
+        threshold = THRESHOLD if settings.threshold is None else float(settings.threshold)
+        if isnan(threshold) or threshold > 1:
+            raise InputError(f"speculation.threshold must be at most 1, not {settings.threshold}.")
+        fields = draft_fields(setup)
+        target, draft = (setup.source, setup.spec), (fields["source"], fields["spec"])
+        arbitrator = load_arbitrator(settings.head, target, draft, setup.read_weights)
+        width = round_width(settings, arbitrator.config.width)
+        return cls(width=width, arbitrator=arbitrator, threshold=threshold, **fields)
+
+    @classmethod
+    def recipe(cls) -> "type[Recipe] | None":
+        from spd.speculation.cospec.recipe import ArbitratorRecipe
+
+        return ArbitratorRecipe
+
+    def policy(self, drafter: Drafter, context: DriverContext) -> Policy:
+        arbiter = Threshold(self.load(self.arbitrator, context), self.threshold)
+        return Rounds(drafter, context.stages, context.max_rows, self.width, arbiter=arbiter)
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"head": self.arbitrator.origin, "threshold": self.threshold}
+
+    def lossy_settings(self) -> dict[str, Any]:
+        return {"cospec": [self.arbitrator.digest, self.threshold, self.width]}
+
+    @property
+    def models(self) -> list[ModelSpec]:
+        """The arbitrator is a tuned copy of the draft model."""
+        return [self.spec, self.spec]
+
+    @property
+    def parameters_per_tick(self) -> int:
+        """The arbitrator adds one pass, which on a CPU counts twice because it has twice the rows."""
+        return super().parameters_per_tick + sum(self.spec.layer_costs) * (1 if self.device == "cuda" else 2)

@@ -1,0 +1,43 @@
+"""What the target has ranked highly after the same last few tokens, anywhere in the job."""
+
+from collections.abc import Iterator, Sequence
+from operator import itemgetter
+from struct import Struct
+
+from spd.speculation.tree import Guess
+
+ORDERS = (1, 2, 3)
+RANKED = 4
+SLOTS = 1 << 17
+MEMORY = 8  # visits over which an entry averages
+ENTRY = Struct(f"qi{RANKED}i{RANKED}f")  # the n-gram's hash, its visits, tokens, their mean probabilities
+
+
+class NgramCache:
+    """A table of fixed size, in which a new n-gram simply takes the slot of an old one."""
+
+    def __init__(self) -> None:
+        self._table = bytearray(SLOTS * ENTRY.size)
+
+    def _entries(self, ending: Sequence[int]) -> Iterator[tuple[int, int, int, dict[int, float]]]:
+        for order in ORDERS:
+            key = hash((order, *ending[-order:]))
+            stored, visits, *rest = ENTRY.unpack_from(self._table, key % SLOTS * ENTRY.size)
+            if stored == key:
+                yield order, key, visits, {t: p for t, p in zip(rest[:RANKED], rest[RANKED:], strict=True) if p}
+            else:
+                yield order, key, 0, {}
+
+    def recall(self, ending: Sequence[int]) -> list[tuple[int, int, dict[int, float]]]:
+        """For each order that is known: the order, its visits, and its tokens' probabilities."""
+        return [(order, visits, chances) for order, _, visits, chances in self._entries(ending) if visits]
+
+    def note(self, ending: Sequence[int], best: Sequence[Guess]) -> None:
+        for _, key, earlier, chances in self._entries(ending):
+            visits = min(earlier + 1, MEMORY)
+            means = {token: probability * (1 - 1 / visits) for token, probability in chances.items()}
+            for token, probability in best[:RANKED]:
+                means[token] = means.get(token, 0.0) + probability / visits
+            kept = (sorted(means.items(), key=itemgetter(1), reverse=True) + [(0, 0.0)] * RANKED)[:RANKED]
+            tokens, probabilities = zip(*kept, strict=True)
+            ENTRY.pack_into(self._table, key % SLOTS * ENTRY.size, key, visits, *tokens, *probabilities)

@@ -1,0 +1,125 @@
+"""Trees that grow in flight: each tick's spare rows go to the paths that are most likely to be accepted."""
+
+import heapq
+from collections.abc import Sequence
+from itertools import count
+
+from spd.speculation.drafter import Drafter
+from spd.speculation.policies.base import Policy
+from spd.speculation.policies.budget import BackOff, Effort, RowCosts
+from spd.speculation.readback import Readback
+from spd.speculation.tree import Node, Tree
+
+UNLISTED_CHANCE = 0.02  # of a draft in flight that its parent's latest guesses leave out
+
+
+class Growth(Policy):
+    drafts = True
+
+    def __init__(
+        self,
+        drafter: Drafter,
+        stages: int,
+        max_rows: int,
+        *,
+        width: int,  # most rows that a request sends in a tick
+        siblings: bool,  # False: chains only
+        passes: int,  # of the drafter between judging a packet and sending the next; 0: it runs beside the stages
+        costs: RowCosts | None,  # None: spend the whole width
+    ) -> None:
+        super().__init__(drafter, stages, max_rows)
+        self._own, self._width, self._siblings, self._passes, self._costs = drafter, width, siblings, passes, costs
+        self._back_off = BackOff(costs.free_rows, stages) if costs else None
+        self._effort = Effort.HEAD
+        self.wants_verdicts = passes == 0
+
+    def pick(self, ready: list[Tree], running: int) -> list[Tree]:
+        if self._back_off is None:
+            return ready[: self.max_rows]
+        self._effort = self._back_off.effort(running)
+        self.drafts = self._effort is not Effort.NONE
+        self.drafter = self._own if self.drafts else Drafter()  # paused, it sees nothing and so costs nothing
+        return super().pick(ready, running)
+
+    def grow(self, running: Sequence[Tree], picked: Sequence[Tree], rows: int) -> list[tuple[Tree, Node]]:
+        """The choice is made again after each pass of the drafter, which then knows the drafts just chosen."""
+        if rows >= self.max_rows or not self.drafts:
+            return []
+        sent = set(picked)
+        trees = [tree for tree in running if tree.decoding and (tree.root.row or tree in sent)]
+        readback, passes = Readback(), self._passes if self._effort is Effort.HEAD else 0
+        # A root that has just been corrected is unknown to the drafter: choosing first would be blind.
+        blind = any(tree.root.head_guesses is None for tree in trees)
+        drafts = [] if passes and blind else self._choose(trees, rows)
+        for _ in range(passes):
+            wanted = self._unevaluated(trees)
+            if not wanted:
+                return drafts or self._choose(trees, rows)
+            self._own.evaluate(running, wanted, readback)
+            readback.fetch()
+            for tree, node in reversed(drafts):
+                tree.retract(node)
+            drafts = self._choose(trees, rows)
+        return drafts
+
+    def beside(self, running: Sequence[Tree], readback: Readback) -> None:
+        if self._effort < Effort.HEAD:
+            self._own.rest(running)
+        else:
+            wanted = [] if self._passes else self._unevaluated([tree for tree in running if tree.root.row])
+            self._own.evaluate(running, wanted, readback)
+
+    def record(self, rows: int, tokens: int, accepted: int) -> None:
+        if self._costs and self._back_off:
+            self._costs.record(rows, tokens)
+            self._back_off.record(tokens, accepted)
+
+    def release(self, tree: Tree) -> None:
+        self._own.release(tree)
+
+    def _unevaluated(self, trees: Sequence[Tree]) -> list[tuple[Tree, Node]]:
+        """The nodes that the drafter has yet to guess after. A tuned width leaves out the unlikely ones."""
+        least = self._costs.least_price if self._costs else 0.0
+        return [
+            (tree, node)
+            for tree in trees
+            for node in tree.nodes()
+            if node.head_guesses is None
+            and node.position < tree.last_position
+            and (node is tree.root or node.reach >= least)
+        ]
+
+    def _choose(self, trees: Sequence[Tree], rows: int) -> list[tuple[Tree, Node]]:
+        offers: list[tuple[float, int, Tree, Node, int]] = []  # a heap, by the whole path's probability
+        order = count()
+        room = {tree: self._width - (not tree.root.row) for tree in trees}
+
+        def offer(tree: Tree, node: Node, reach: float) -> None:
+            node.reach = reach
+            if node.position >= tree.last_position:
+                return
+            if node.guesses is None:
+                node.guesses = self._own.guesses(tree, node)
+            chances = dict(node.guesses)
+            for token, child in node.children.items():
+                offer(tree, child, reach * chances.get(token, UNLISTED_CHANCE))
+            if self._siblings or not node.children:
+                for token, probability in node.guesses if self._siblings else node.guesses[:1]:
+                    if token not in node.children:
+                        heapq.heappush(offers, (-reach * probability, next(order), tree, node, token))
+
+        for tree in trees:
+            if room[tree]:
+                offer(tree, tree.root, 1.0)
+        drafts: list[tuple[Tree, Node]] = []
+        while offers and rows + len(drafts) < self.max_rows:
+            negated, _, tree, parent, token = heapq.heappop(offers)
+            if self._costs and -negated < self._costs.price(rows + len(drafts), parent.position):
+                break
+            if room[tree]:
+                room[tree] -= 1
+                drafts.append((tree, tree.add(parent, token)))
+                drafts[-1][1].reach = -negated
+                if room[tree]:
+                    offer(tree, drafts[-1][1], -negated)
+        return drafts

@@ -1,0 +1,44 @@
+"""The lossy acceptance rule: an `Arbiter` may keep a draft in place of the target's token."""
+
+from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
+
+import torch
+from torch import Tensor
+
+from spd.speculation.drafter import Arbiter, Round, Wanted
+from spd.speculation.policies.base import Review, Verdict
+from spd.speculation.readback import Readback
+from spd.speculation.sampling import to_device
+from spd.speculation.tree import Node
+
+
+@dataclass
+class Overruling(Review):
+    """For chains only. The verdicts after a kept draft stay valid, because the target made them behind that draft."""
+
+    arbiter: Arbiter
+
+    def queue(self, verified: Wanted, logits: Tensor, logsumexp: Tensor, readback: Readback) -> None:
+        nodes = [node for _, node in verified]
+        drafts = to_device([[next(iter(node.children), 0)] for node in nodes], torch.int64, logits)
+
+        def receive(logprobs: list[float]) -> None:
+            self._next_logprobs = dict(zip(nodes, logprobs, strict=True))  # of the draft that follows each node
+
+        readback.later((logits.gather(1, drafts).double() - logsumexp)[:, 0], receive)
+
+    def revise(self, verified: Wanted, verdicts: dict[Node, Verdict]) -> None:
+        rounds, chains = [], []
+        for tree, pairs in groupby(verified, itemgetter(0)):
+            nodes = [node for _, node in pairs]
+            drafts, chain = [node.token for node in nodes[1:]], [verdicts[node] for node in nodes[:-1]]
+            choices = [verdict.token for verdict in chain]
+            if drafts != choices:
+                rounds.append(Round(tree, drafts, choices, [self._next_logprobs[node] for node in nodes[:-1]]))
+                chains.append(chain)
+        for each, chain, kept in zip(rounds, chains, self.arbiter.arbitrate(rounds), strict=True):
+            for draft, logprob, verdict, keep in zip(each.drafts, each.logprobs, chain, kept, strict=True):
+                if keep and draft != verdict.token:
+                    verdict.token, verdict.logprob, verdict.overruled = draft, logprob, True

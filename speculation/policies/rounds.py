@@ -1,0 +1,91 @@
+"""Draft, then verify: a request sends one block of drafts behind its root, and waits for the verdict."""
+
+import logging
+from collections.abc import Sequence
+from typing import cast
+
+from spd.configs.schema import SpeculationConfig
+from spd.speculation.drafter import Arbiter, Block, BlockDrafter, Drafter, ExtraRowSource
+from spd.speculation.policies.base import Policy
+from spd.speculation.policies.overruling import Overruling
+from spd.speculation.readback import Readback
+from spd.speculation.tree import Node, Tree
+
+log = logging.getLogger(__name__)
+
+
+def round_width(settings: SpeculationConfig, default: int) -> int:
+    if settings.width == 1:
+        log.warning("A round of width 1 has no room for a draft. Use a larger speculation.width.")
+    return settings.width or default
+
+
+class Rounds(Policy):
+    """The requests travel in as many groups as there are stages."""
+
+    drafts = True
+
+    drafter: BlockDrafter
+
+    def __init__(
+        self,
+        drafter: Drafter,
+        stages: int,
+        max_rows: int,
+        width: int,
+        *,
+        arbiter: Arbiter | None = None,
+        extra_rows: ExtraRowSource | None = None,
+    ) -> None:
+        """`drafter` must have a BlockDrafter's `blocks`."""
+        super().__init__(drafter, stages, max_rows)
+        if getattr(drafter, "arbitrates", False):  # as first released, a drafter could be its own arbiter
+            arbiter = cast(Arbiter, drafter)
+        self.arbiter, self.extra_rows = arbiter, extra_rows
+        self.review = Overruling(arbiter) if arbiter else None
+        self.width, self.groups = width, stages
+        self._queue: dict[Tree, None] = {}  # trees that wait for a round, longest first
+        self._turn = 0
+
+    def pick(self, ready: list[Tree], running: int) -> list[Tree]:
+        self._join(ready)
+        return self._take(self._share(running))
+
+    def rows_for(self, roots: int) -> int:
+        return roots * self.width
+
+    def grow(self, running: Sequence[Tree], picked: Sequence[Tree], rows: int) -> list[tuple[Tree, Node]]:
+        drafts = []
+        for tree, block in zip(picked, self._blocks(picked), strict=True):
+            node = tree.root
+            for draft in block[: tree.room]:
+                node.proposal = draft.proposal
+                node = tree.add(node, draft.token)
+                drafts.append((tree, node))
+        return drafts
+
+    def beside(self, running: Sequence[Tree], readback: Readback) -> None:
+        self.drafter.rest(running)
+
+    def release(self, tree: Tree) -> None:
+        super().release(tree)
+        self._queue.pop(tree, None)
+        if self.arbiter and self.arbiter is not self.drafter:
+            self.arbiter.release(tree)
+
+    def _blocks(self, trees: Sequence[Tree]) -> list[Block]:
+        return self.drafter.blocks(trees, self.width - 1) if trees else []
+
+    def _join(self, ready: Sequence[Tree]) -> None:
+        self._queue |= dict.fromkeys(ready)
+
+    def _take(self, count: int) -> list[Tree]:
+        taken = list(self._queue)[: min(count, self.max_rows // self.width)]
+        for tree in taken:
+            del self._queue[tree]
+        return taken
+
+    def _share(self, running: int) -> int:
+        """The next group's size. Any `groups` in a row add up to `running`, and differ by one at most."""
+        self._turn = (self._turn + 1) % self.groups
+        return max(1, (running + self._turn) // self.groups)

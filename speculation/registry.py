@@ -1,0 +1,58 @@
+"""The methods that `speculation=` can name, and the checks that they share.
+
+Methods are imported only when they are asked for, so that the command line can list them without PyTorch.
+"""
+
+from dataclasses import asdict
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
+
+from spd.configs.schema import SpeculationConfig
+from spd.stages.errors import InputError
+
+if TYPE_CHECKING:
+    from spd.speculation.method import Method, MethodSetup
+
+METHODS = {
+    "auto": "spd.speculation.lookup.method:AutoMethod",
+    "none": "spd.speculation.method:Method",
+    "spd": "spd.speculation.spd.method:SpdMethod",
+    "lookup": "spd.speculation.lookup.method:LookupMethod",
+    "draft": "spd.speculation.draft.method:DraftMethod",
+    "minedraft": "spd.speculation.minedraft.method:MineDraftMethod",
+    "flexdraft": "spd.speculation.flexdraft.method:FlexMethod",
+    "cospec": "spd.speculation.cospec.method:CoSpecMethod",
+}
+
+
+def method_class(name: str) -> "type[Method]":
+    if name not in METHODS:
+        raise InputError(f"speculation={name} is not known. Use one of: {', '.join(METHODS)}.")
+    return resolve_name(METHODS[name])
+
+
+def unread_settings(settings: SpeculationConfig, read: tuple[str, ...]) -> list[str]:
+    """The keys that the user has set, but that are not among those read."""
+    given = (key for key, value in asdict(settings).items() if value != getattr(SpeculationConfig, key))
+    return [key for key in given if key not in ("method", *read)]
+
+
+def choose_method(setup: "MethodSetup") -> "Method":
+    settings = setup.settings
+    method = method_class(settings.method)
+    if settings.rule not in ("seeded", "ratio"):
+        raise InputError(f"speculation.rule={settings.rule} is not known. Use seeded or ratio.")
+    for key in unread_settings(settings, ("width", *method.reads)):
+        readers = " or ".join(name for name in METHODS if key in method_class(name).reads)
+        raise InputError(
+            f"speculation.{key} has no effect on speculation={settings.method}. Leave it out, or use {readers}."
+        )
+    return method.from_settings(setup)
+
+
+def count_setting(settings: SpeculationConfig, key: str, default: int) -> int:
+    """A setting that counts something, from 0 up."""
+    value = getattr(settings, key)
+    if value is not None and (type(value) is not int or value < 0):
+        raise InputError(f"speculation.{key} must be 0 or more, not {value!r}.")
+    return default if value is None else value

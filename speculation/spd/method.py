@@ -1,0 +1,99 @@
+"""`speculation=spd`: trees that grow in flight from the guesses of a head."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from spd.speculation.drafter import MOST_GUESSES, Drafter
+from spd.speculation.method import DriverContext, Method, MethodSetup
+from spd.speculation.registry import count_setting
+from spd.speculation.spd.checkpoint import StoredHead, bundled_head, load_head
+from spd.speculation.spd.drafter import SpdDrafter
+from spd.stages.errors import InputError
+
+if TYPE_CHECKING:
+    from spd.speculation.training.recipe import Recipe
+
+log = logging.getLogger(__name__)
+
+WIDEST = {"cpu": 6, "cuda": 16}  # when the width is tuned
+
+
+def find_head(setup: MethodSetup) -> StoredHead | None:
+    """The head that the settings name, or else the bundled one if it fits the target."""
+    target = setup.source, setup.spec, setup.read_weights
+    return load_head(setup.settings.head, *target) if setup.settings.head else bundled_head(*target)
+
+
+@dataclass
+class SpdMethod(Method):
+    reads: ClassVar[tuple[str, ...]] = ("head", "passes", "rule")
+
+    head: StoredHead | None = None  # only a subclass that has other guesses can do without
+
+    @classmethod
+    def from_settings(cls, setup: MethodSetup) -> Method:
+        if (head := find_head(setup)) is None:
+            raise InputError(
+                f"No bundled SPD head fits {setup.source.name}. Name one with speculation.head=, train one with "
+                "task=train speculation=spd, or use speculation=auto."
+            )
+        return cls.with_head("spd", head, setup)
+
+    @classmethod
+    def with_head(cls, name: str, head: StoredHead | None, setup: MethodSetup) -> Self:
+        settings, ratio = setup.settings, setup.settings.rule == "ratio"
+        if ratio and (settings.width or 1) > 1:
+            raise InputError(
+                "speculation.rule=ratio judges one draft at a time. Use speculation.width=1, or the seeded rule."
+            )
+        # A tuned width follows the clock, and under the ratio rule the text would follow it too.
+        width = settings.width or (1 if ratio else WIDEST[setup.device])
+        if setup.stages == 1 and width == 1:
+            log.warning("One stage at width 1 has no room for a draft. Use more stages, or a larger speculation.width.")
+        # On several GPUs, a pass after each verification would leave all of them waiting.
+        pass_pays = head is not None and width > 1 and (setup.device == "cpu" or setup.stages == 1)
+        return cls(
+            name=name,
+            width=width,
+            tuned=settings.width is None and not ratio,
+            siblings=width > 1 and not setup.spec.delta_layers,
+            passes=count_setting(settings, "passes", default=int(pass_pays)),
+            rule=settings.rule,
+            head=head,
+        )
+
+    @classmethod
+    def recipe(cls) -> "type[Recipe] | None":
+        from spd.speculation.spd.recipe import HeadRecipe
+
+        return HeadRecipe
+
+    def drafter(self, context: DriverContext) -> Drafter:
+        return self.head_drafter(context, MOST_GUESSES if self.siblings else 1)
+
+    def head_drafter(self, context: DriverContext, guesses: int) -> Drafter:
+        """Gives so many guesses after each node. Without a head, it gives none."""
+        if self.head is None:
+            return Drafter()
+        return SpdDrafter(self.head, context.target, context.size, context.row_numbers, guesses, self.rule == "ratio")
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"head": self.head.origin if self.head else None}
+
+    @property
+    def taps(self) -> Sequence[int]:
+        return self.head.config.anchors[1:] if self.head else ()
+
+    @property
+    def trained_split(self) -> list[int] | None:
+        return self.head.config.split if self.head else None
+
+    @property
+    def stored_parameters(self) -> int:
+        return self.head.parameters if self.head else 0
+
+    @property
+    def cached_layers(self) -> int:
+        return self.head.config.layers if self.head else 0

@@ -1,0 +1,105 @@
+"""Training text with the target's hidden states, recorded while the engine writes it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from spd.speculation.drafter import Drafter, Wanted
+from spd.speculation.readback import Readback
+from spd.speculation.training.files import write_whole
+from spd.speculation.tree import Tree
+from spd.stages.loading.loader import Target
+
+FEATURE_EPS = 1e-6
+
+
+class Example(NamedTuple):
+    tokens: Tensor  # [length + 1]: the last one was never run
+    features: Tensor  # [length, anchors, hidden], RMS-normalised
+    first_target: int  # the head learns to guess the tokens from here on
+
+
+class Recorder(Drafter):
+    """A drafter that never guesses, and keeps the features of the token lists that it is told to follow."""
+
+    def __init__(self, taps: Sequence[int], target: Target, row_numbers: int) -> None:
+        self.taps = taps
+        self._embedding, self._upload = target.embedding, target.backend.upload
+        self._in_flight = target.activations(row_numbers, len(taps))
+        self._followed: dict[int, list[Tensor]] = {}  # by the identity of the token list
+
+    def follow(self, tokens: list[int]) -> None:
+        self._followed[id(tokens)] = []
+
+    def example(self, tokens: list[int], first_target: int) -> Example:
+        return Example(torch.tensor(tokens), torch.cat(self._followed.pop(id(tokens))), first_target)
+
+    def observe(self, rows: slice, first_tap: int, features: Tensor) -> None:
+        self._in_flight[rows, first_tap : first_tap + len(features)] = features.transpose(0, 1)
+
+    def evaluate(self, trees: Sequence[Tree], wanted: Wanted, readback: Readback) -> None:
+        for tree in trees:
+            self.release(tree)
+
+    def release(self, tree: Tree) -> None:
+        kept = self._followed.get(id(tree.tokens))
+        if tree.finished and kept is not None:
+            if tree.finished[0][0] == 0:  # it may have been pre-empted, and be starting again
+                kept.clear()
+            tokens, rows = self._upload(np.array([(tree.tokens[at], row) for at, row in tree.finished]).T)
+            features = torch.cat([self._embedding.rows(tokens)[:, None], self._in_flight[rows]], 1).float()
+            kept.append(torch.rms_norm(features, features.shape[-1:], eps=FEATURE_EPS).to("cpu", torch.bfloat16))
+        tree.finished.clear()
+
+
+class Corpus:
+    """Examples in numbered shards. Features stay on disk until a batch needs them."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.numbers: set[int] = set()  # of the prompts that have an example
+        self.tokens: list[Tensor] = []
+        self.first_targets: list[int] = []
+        self._places: list[tuple[Path, int]] = []
+        self._shards = sorted(folder.glob("shard-*.safetensors"))
+        for path in self._shards:
+            self._index(path)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __getitem__(self, index: int) -> Example:
+        path, number = self._places[index]
+        with safe_open(path, framework="pt") as file:
+            return Example(self.tokens[index], file.get_tensor(f"features.{number}"), self.first_targets[index])
+
+    def targets(self, index: int) -> Tensor:
+        return self.tokens[index][self.first_targets[index] :]
+
+    def commonest(self, vocab_size: int, size: int) -> Tensor:
+        """A draft vocabulary, ascending. Ties go to the lower id, which in most tokenizers is the commoner."""
+        counts = torch.cat([self.targets(index) for index in range(len(self))]).bincount(minlength=vocab_size)
+        return counts.argsort(descending=True, stable=True)[:size].sort().values
+
+    def add_shard(self, examples: dict[int, Example]) -> None:
+        tensors = {"index": torch.tensor([(number, each.first_target) for number, each in examples.items()])}
+        for number, example in examples.items():
+            tensors |= {f"tokens.{number}": example.tokens, f"features.{number}": example.features}
+        path = self._folder / f"shard-{len(self._shards):06}.safetensors"
+        write_whole(path, lambda partial: save_file(tensors, partial))
+        self._shards.append(path)
+        self._index(path)
+
+    def _index(self, path: Path) -> None:
+        with safe_open(path, framework="pt") as file:
+            for number, first_target in file.get_tensor("index").tolist():
+                self.numbers.add(number)
+                self.tokens.append(file.get_tensor(f"tokens.{number}").clone())
+                self.first_targets.append(first_target)
+                self._places.append((path, number))

@@ -1,0 +1,36 @@
+"""Gated delta net layers (Qwen3.5), which can be rolled back although they are recurrent.
+
+A request's state covers only its *settled* positions, which are never taken back. The inputs of later
+positions wait in a small ring, by position, where a correction overwrites them as it would in a KV
+cache. Each segment is computed from the settled state through the ring, and moves the state on as far
+as the driver has committed.
+"""
+
+from torch import Tensor
+
+from spd.stages.backends.interface import DeltaLayer, Norm, RecurrentCache
+from spd.stages.loading.loader import Loader
+
+
+class DeltaNet:
+    def __init__(self, layer: Loader, cache: RecurrentCache, cache_index: int) -> None:
+        spec, backend, load = layer.spec, layer.backend, layer.under("linear_attn")
+        heads, values = spec.delta_value_heads, spec.delta_value_heads * spec.delta_value_dim
+        parts = {"in_proj_qkv": spec.delta_channels, "in_proj_b": heads, "in_proj_a": heads, "in_proj_z": values}
+        self.project = load.linear(parts, spec.hidden_size, layer.norm("input_layernorm", spec.hidden_size))
+        self.output = load.linear({"out_proj": spec.hidden_size}, values)
+
+        def vector(name: str, *shape: int) -> Tensor:
+            return load.tensor(name, *shape).to(backend.device, backend.precise_dtype)
+
+        self.cache = cache
+        self.layer = DeltaLayer(
+            cache_index,
+            convolution=vector("conv1d.weight", spec.delta_channels, 1, spec.delta_kernel)[:, 0],
+            rate=-vector("A_log", heads).exp(),
+            step_bias=vector("dt_bias", heads),
+            norm=Norm(vector("norm.weight", spec.delta_value_dim), spec.eps),
+        )
+
+    def __call__(self, x: Tensor, inputs: dict[str, Tensor]) -> Tensor:
+        return self.output(self.cache.mix(self.layer, self.project(x), inputs), x)

@@ -1,0 +1,67 @@
+"""Builds a backend's norms and linear maps from named weights."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+
+import torch
+
+from spd.stages.backends.interface import Backend, Linear, Norm
+from spd.stages.loading.weights import Weights
+from spd.stages.spec import ModelSpec
+
+
+@dataclass
+class Loader:
+    """Names are relative to `prefix`, and come without their ".weight"."""
+
+    backend: Backend
+    spec: ModelSpec
+    weights: Weights
+    prefix: str = ""
+
+    def under(self, name: str) -> "Loader":
+        return Loader(self.backend, self.spec, self.weights, f"{self.prefix}{name}.")
+
+    def tensor(self, name: str, *shape: int) -> torch.Tensor:
+        return self.weights.tensor(self.prefix + name, *shape)
+
+    def norm(self, name: str, size: int) -> Norm:
+        return self.backend.norm(self.tensor(f"{name}.weight", size), self.spec.eps, self.spec.norm_offset)
+
+    def linear(
+        self, parts: dict[str, int], inputs: int, norm: Norm | None = None, bias: bool = False, gated: bool = False
+    ) -> Linear:
+        """One map whose outputs are those of all `parts` (name -> outputs), in order."""
+        pieces = [self.weights.pieces(f"{self.prefix}{name}.weight", n, inputs) for name, n in parts.items()]
+        biases = torch.cat([self.tensor(f"{name}.bias", n) for name, n in parts.items()]) if bias else None
+        return self.backend.linear(chain(*pieces), sum(parts.values()), inputs, norm=norm, bias=biases, gated=gated)
+
+
+class Target(Loader):
+    """The target model on one rank. Its two ends are read when first used, and only once if they are tied."""
+
+    def __init__(self, backend: Backend, spec: ModelSpec, weights: Weights) -> None:
+        super().__init__(backend, spec, weights, weights.prefix)
+
+    @cached_property
+    def final_norm(self) -> Norm:
+        return self.norm("norm", self.spec.hidden_size)
+
+    @cached_property
+    def lm_head(self) -> Linear:
+        """With the final norm."""
+        name = f"{self.prefix}embed_tokens" if self.spec.tied else "lm_head"
+        root = Loader(self.backend, self.spec, self.weights)
+        return root.linear({name: self.spec.vocab_size}, self.spec.hidden_size, self.final_norm)
+
+    @cached_property
+    def embedding(self) -> Linear:
+        if self.spec.tied and "lm_head" in vars(self):
+            return self.lm_head
+        return self.linear({"embed_tokens": self.spec.vocab_size}, self.spec.hidden_size)
+
+    def activations(self, *shape: int) -> torch.Tensor:
+        """An unset [*shape, hidden] tensor."""
+        backend = self.backend
+        return torch.empty(*shape, self.spec.hidden_size, dtype=backend.activation_dtype, device=backend.device)

@@ -1,0 +1,113 @@
+"""Which package may import which, what a new method takes, and what programs written for a release rely on."""
+
+import ast
+import inspect
+import sys
+from importlib import import_module
+
+import pytest
+
+from spd.moved import MOVED
+from tests import models
+from tests.processes import ROOT, read_lines, run, write_lines
+
+METHOD_FOLDERS = {f"speculation.{path.parent.name}" for path in ROOT.glob("speculation/*/method.py")}
+LIBRARIES = {"configs", "stages", "speculation"}
+CORE = LIBRARIES | {"comm", "engine.requests", "engine.planning", "engine.core", "engine.runtime"}
+# A package may import itself, and these. A module belongs to the longest name here that it starts with.
+MAY_IMPORT = {
+    "configs": set(),
+    "comm": set(),
+    "stages": set(),
+    "speculation": {"configs", "stages"},
+    **dict.fromkeys(METHOD_FOLDERS, LIBRARIES | METHOD_FOLDERS),
+    "engine.requests": LIBRARIES,
+    "engine.planning": LIBRARIES | {"engine.requests"},
+    "engine.core": CORE - {"engine.runtime"},
+    "engine.runtime": CORE,
+    "engine.llm": CORE,
+    "engine.jobs": CORE,
+    "engine.method": LIBRARIES | METHOD_FOLDERS,
+    "engine.training": CORE | {"engine.jobs"},
+    "engine.training.calibration": CORE | METHOD_FOLDERS | {"engine.llm", "engine.training"},
+    "engine.bench": CORE | METHOD_FOLDERS | {"engine.llm", "engine.jobs"},
+    "engine.tasks": CORE | {"engine.jobs", "engine.training", "engine.bench"},
+}
+ONLY_USER = {"torch.distributed": "comm", "hydra": "spd", "omegaconf": "spd", "triton": "stages.backends.triton"}
+
+
+def package_of(module):
+    return max((name for name in MAY_IMPORT if f"{module}.".startswith(f"{name}.")), key=len, default=module)
+
+
+def imports():
+    """(importer, imported) for all of the source, inside functions too."""
+    for folder in ("comm", "configs", "engine", "speculation", "stages", "spd"):
+        for path in (ROOT / folder).rglob("*.py"):
+            module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+            for node in ast.walk(ast.parse(path.read_text())):
+                if isinstance(node, ast.Import):
+                    yield from ((module, name.name) for name in node.names)
+                elif isinstance(node, ast.ImportFrom):
+                    assert not node.level, f"{module} has a relative import"
+                    yield from ((module, f"{node.module}.{name.name}") for name in node.names)
+
+
+def test_imports_run_one_way():
+    found = list(imports())
+    edges = {
+        (package_of(importer), package_of(imported.removeprefix("spd.")))
+        for importer, imported in found
+        if imported.startswith("spd.") and not importer.startswith("spd.")
+    }
+    assert ("engine.core", "speculation") in edges
+    assert {(a, b) for a, b in edges if a != b and b not in MAY_IMPORT[a]} == set()
+    for library, user in ONLY_USER.items():
+        users = {importer for importer, imported in found if f"{imported}.".startswith(f"{library}.")}
+        assert users and all(name.startswith(f"{user}.") for name in users), (library, users)
+
+
+TOY = """
+from spd.speculation.drafter import Drafter
+from spd.speculation.method import Method
+from spd.speculation.tree import Guess
+
+class Stutter(Drafter):
+    def guesses(self, tree, node):
+        return [Guess(node.token, 0.5)]
+
+class ToyMethod(Method):
+    def drafter(self, context):
+        return Stutter()
+"""
+
+
+def test_a_new_method_is_one_folder_and_one_line(tmp_path):
+    model = models.save_model(tmp_path / "model", vocab_size=3, num_hidden_layers=2)
+    (tmp_path / "toy").mkdir()
+    (tmp_path / "toy/method.py").write_text(TOY)
+    program = f"import spd.speculation as folder; folder.__path__.append({str(tmp_path)!r}); "
+    program += "from spd.speculation.registry import METHODS; METHODS['toy'] = 'spd.speculation.toy.method:ToyMethod'; "
+    program += "from spd.cli import main; main()"
+    job = write_lines(tmp_path / "in.jsonl", [{"prompt_token_ids": [1, 2], "max_tokens": 40}])
+    keys = [f"model={model}", f"input={job}", f"output={tmp_path}/out.jsonl", "device=cpu", "dtype=float64"]
+    done = run(sys.executable, "-c", program, *keys, "speculation=toy", "speculation.width=2")
+    assert done.code == 0, done.stderr
+    (result,) = read_lines(tmp_path / "out.jsonl")
+    assert result["token_ids"] == models.greedy(model, (1, 2), 40) and result["stats"]["accepted"] > 0
+
+
+def test_a_program_written_for_the_first_release_runs_as_it_did(capsys):
+    from tests.programs import released
+
+    released.main(ROOT / "tests/samples/model")
+    assert capsys.readouterr().out == (ROOT / "tests/samples/released-v1.txt").read_text()
+
+
+@pytest.mark.parametrize("tool", ["bench.timeline", "bench.gpu_check", "training.problems", "training.calibration"])
+def test_the_documented_tools_keep_their_names(tool):
+    assert 'if __name__ == "__main__":' in inspect.getsource(import_module(f"spd.engine.{tool}"))
+
+
+def test_modules_that_have_moved_import_under_their_released_names():
+    assert all(import_module(old) is import_module(new) for old, new in MOVED.items())
