@@ -1,1 +1,1 @@
-"""Drafters and acceptance rules: what to send next, and how to judge what comes back."""
+"""Drafters and acceptance rules: which draft tokens to send next, and how to verify them."""

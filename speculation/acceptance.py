@@ -1,4 +1,4 @@
-"""The token that follows each row. A draft is accepted when it equals that token, under either rule."""
+"""Samples the target's token after each row. Under either rule, a draft is accepted if it equals that token."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,7 +21,7 @@ from spd.stages.backends.sampler import SamplerKernels
 
 
 class Proposal(NamedTuple):
-    """A draft for the min(1, p/q) rule, with the very distribution that it was drawn from."""
+    """A draft token for the ratio rule, min(1, p/q), with the exact distribution q that it was drawn from."""
 
     token: int
     probabilities: Tensor  # [vocabulary]
@@ -30,7 +30,11 @@ class Proposal(NamedTuple):
 def next_tokens(
     logits: Tensor, draws: Sequence[Draw], proposals: dict[int, Proposal], kernels: SamplerKernels = ANY_DEVICE
 ) -> Tensor:
-    """[rows, vocabulary] -> [rows]. Rows in `proposals` follow the ratio rule, the others the seeded one."""
+    """Samples the token that follows each row: logits [rows, vocabulary] -> tokens [rows].
+
+    Rows whose index is in `proposals` use the ratio rule (rejection sampling). The others use the seeded rule, which is
+    described in `sampling.py`.
+    """
     logits = penalise(logits, draws, kernels)
     tokens = choose(logits, draws, kernels)
     for row, proposal in proposals.items():
@@ -39,8 +43,9 @@ def next_tokens(
 
 
 def _by_ratio(logits: Tensor, draws: Sequence[Draw], proposal: Proposal, kernels: SamplerKernels) -> Tensor:
-    """For one row: the draft with probability min(1, p/q), and otherwise a draw from max(p - q, 0)."""
-    p, q = filtered(logits, draws, kernels)[0].softmax(0), proposal.probabilities
+    """Returns one row's draft token with probability min(1, p/q), and otherwise a sample from max(p - q, 0)."""
+    p = filtered(logits, draws, kernels)[0].softmax(0)
+    q = proposal.probabilities
     token = to_device([proposal.token], torch.int64, logits)
     residual = (p - q).clamp(min=0)
     accepted = (uniform(draws, token, ACCEPTANCE)[0] * q[token] < p[token]) | (residual.sum() == 0)

@@ -1,9 +1,9 @@
 """The four roles that a method's objects can play. Policies call them.
 
 - A `Drafter` guesses what follows any node of a tree.
-- A `BlockDrafter` writes a whole chain of drafts behind a root.
-- An `ExtraRowSource` runs rows of its own through the driver's stage, beside a packet's.
-- An `Arbiter` decides whether a draft stands although the target chose another token.
+- A `BlockDrafter` writes a whole chain of drafts that follows a root.
+- An `ExtraRowSource` runs extra rows through the driver's stage, together with a packet's rows.
+- An `Arbiter` decides whether to keep a draft although the target chose another token.
 """
 
 from abc import ABC, abstractmethod
@@ -17,49 +17,52 @@ from spd.speculation.readback import Readback
 from spd.speculation.tree import Guess, Node, Tree
 from spd.stages.stage import ExtraRows
 
-MOST_GUESSES = 8  # that the built-in drafters make after one node
+MOST_GUESSES = 8  # The built-in drafters make at most this many guesses after one node.
 
 Wanted = Sequence[tuple[Tree, Node]]
 
 
 class Drafter:
-    """The base class never guesses. A subclass needs only `guesses`; the other methods tell it what happens.
+    """Guesses draft tokens. This base class never guesses.
 
-    Each row in flight has a number, from 1. A number is used again two ticks after its packet was verified.
+    A subclass needs to override only `guesses`; the other methods notify it of what the engine does. Each row in flight
+    has a row number, starting from 1. A number is reused two ticks after its packet was verified.
     """
 
-    taps: Sequence[int] = ()  # the depths to deliver to `observe`, ascending. Depth j is after j layers.
-    ranked = 0  # how many of the target's best tokens to deliver to `learn`
+    # The depths whose hidden states `observe` receives, in ascending order. Depth j is the output of the first j
+    # layers.
+    taps: Sequence[int] = ()
+    ranked = 0  # `learn` receives this many of the target's most likely tokens.
 
     def guesses(self, tree: Tree, node: Node) -> list[Guess]:
-        """What may follow `node`, best first. It must not use the device: `evaluate` is for that."""
+        """Returns the tokens that may follow `node`, best first. It must not use the device: `evaluate` does that."""
         return []
 
     def sent(self, rows: slice) -> None:
-        """A packet has entered the pipeline with these row numbers."""
+        """Called when a packet with these row numbers has entered the pipeline."""
 
     def observe(self, rows: slice, first_tap: int, features: Tensor) -> None:
-        """One stage's taps for one packet have arrived: [taps, rows, hidden]."""
+        """Receives the hidden states that one stage tapped for one packet. `features` is [taps, rows, hidden]."""
 
     def evaluate(self, trees: Sequence[Tree], wanted: Wanted, readback: Readback) -> None:
-        """Takes each tree's `finished` rows, and queues the device work that guessing after `wanted` needs."""
+        """Consumes each tree's `finished` rows, and queues the device work needed to guess after the `wanted` nodes."""
         self.rest(trees)
 
     def rest(self, trees: Sequence[Tree]) -> None:
-        """Called in place of `evaluate` when drafts would not pay. Drops the `finished` rows."""
+        """Called in place of `evaluate` when drafting would not be worth its cost. Discards the `finished` rows."""
         for tree in trees:
             tree.finished.clear()
 
     def learn(self, tree: Tree, token: int, best: list[Guess]) -> None:
-        """The target has chosen `token` after the tree's root, and the root is about to move on."""
+        """Called when the target has chosen `token` after the tree's root, just before that token is committed."""
 
     def release(self, tree: Tree) -> None:
-        """The sequence has finished, or is pre-empted."""
+        """Called when the sequence has finished or is pre-empted."""
 
 
 class Draft(NamedTuple):
     token: int
-    probability: float  # the drafter's own
+    probability: float  # This is the drafter's probability for the token, not the target's.
     proposal: Proposal | None = None
 
 
@@ -69,28 +72,31 @@ Block = list[Draft]
 class BlockDrafter(Drafter, ABC):
     @abstractmethod
     def blocks(self, trees: Sequence[Tree], length: int) -> list[Block]:
-        """For each tree, a chain of at most `length` drafts to follow its root."""
+        """Returns, for each tree, a chain of at most `length` drafts that follow its root."""
 
 
 class ExtraRowSource(ABC):
     @abstractmethod
     def extra_rows(self, verified: Wanted, running: int) -> ExtraRows | None:
-        """The rows to run with the packet that carries these nodes, while so many sequences are running."""
+        """Returns the extra rows to run with the packet that carries the `verified` nodes, if there are any.
+
+        `running` is the number of running sequences.
+        """
 
 
 class Round(NamedTuple):
-    """A block of drafts, with the token that the target would have put in each one's place."""
+    """One verified block of drafts, with the token that the target chose at each draft's position."""
 
     tree: Tree
     drafts: list[int]
     choices: list[int]
-    logprobs: list[float]  # the target's, of the drafts
+    logprobs: list[float]  # The target's log-probability of each draft.
 
 
 class Arbiter(ABC):
     @abstractmethod
     def arbitrate(self, rounds: Sequence[Round]) -> list[list[bool]]:
-        """For each draft of each round, whether it stands. Only rounds with a mismatch are shown."""
+        """Returns, for each draft of each round, whether to keep it. Only rounds with a mismatch are passed in."""
 
-    def release(self, tree: Tree) -> None:  # noqa: B027 - most have nothing to drop
-        """The sequence has finished, or is pre-empted."""
+    def release(self, tree: Tree) -> None:  # noqa: B027 - most arbiters have no state to free
+        """Called when the sequence has finished or is pre-empted."""

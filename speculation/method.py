@@ -24,36 +24,37 @@ class MethodSetup(NamedTuple):
     """What is known when a method is chosen, before any rank has loaded."""
 
     settings: SpeculationConfig
-    source: Source  # of the target model
+    source: Source  # Where the target model's files are.
     spec: ModelSpec
     device: str
     stages: int
-    read_weights: bool  # false for `task=doctor`, which must not download the target's
-    vocabulary_of: Callable[[Source], dict[str, int] | None]  # a model's tokens and ids, if it has a tokenizer
+    read_weights: bool  # This is False for `task=doctor`, which must not download the target's weights.
+    # Returns a model's map from token to id, or None if the model has no tokenizer.
+    vocabulary_of: Callable[[Source], dict[str, int] | None]
 
 
 class DriverContext(NamedTuple):
-    """What a method finds on the driver's rank, once the target has loaded."""
+    """What a method can use on the driver's rank, once the target model has loaded."""
 
     target: Target
-    stage: Stage | None  # the last stage, unless the driver has a rank to itself
+    stage: Stage | None  # The last stage, or None if the driver has a rank to itself.
     size: CacheSize
     stages: int
     max_rows: int
-    row_numbers: int  # how many numbers the rows in flight can have; see `Drafter`
+    row_numbers: int  # Every row in flight has a row number below this; see `Drafter`.
 
 
 @dataclass
 class Method:
-    """The base class is plain decoding. A subclass under another name grows trees from its drafter's guesses."""
+    """The base class is plain decoding if `name` is "none". Under any other name it grows trees of drafts."""
 
-    reads: ClassVar[tuple[str, ...]] = ()  # the `speculation` settings that it uses, besides `width`
+    reads: ClassVar[tuple[str, ...]] = ()  # The `speculation` settings that the method uses, besides `width`.
 
     name: str = "none"
-    width: int = 1  # the most rows that one request sends in a tick
-    tuned: bool = False  # whether `width` is only a ceiling, below which each tick's width is chosen
-    siblings: bool = False  # whether drafts may branch; if not, they form a chain
-    passes: int = 0  # of the drafter between verifying a packet and sending the next
+    width: int = 1  # The most rows that one sequence sends in a tick.
+    tuned: bool = False  # If True, `width` is only an upper limit, and the policy chooses each tick's width.
+    siblings: bool = False  # If True, drafts may branch into a tree. Otherwise they form a chain.
+    passes: int = 0  # How many times the drafter runs between verifying one packet and sending the next.
     rule: str = "seeded"
 
     @classmethod
@@ -68,7 +69,10 @@ class Method:
 
     @classmethod
     def recipe(cls) -> "type[Recipe] | None":
-        """How `task=train` makes its weights, if it has any. Import it here, so that decoding does not wait for it."""
+        """Returns the recipe with which `task=train` trains this method's weights, or None if there is none.
+
+        An override should import the recipe inside this method, so that decoding does not pay for the import.
+        """
         return None
 
     def drafter(self, context: DriverContext) -> Drafter:
@@ -84,28 +88,28 @@ class Method:
         )
 
     def settings(self) -> dict[str, Any]:
-        """For the report."""
+        """Returns the settings to show in the run's report."""
         width = "tuned" if self.tuned else self.width
         return {"method": self.name, "head": None, "width": width, "passes": self.passes, "rule": self.rule}
 
     def lossy_settings(self) -> dict[str, Any]:
-        """Whatever makes the text differ from the target's own. It becomes part of a job's fingerprint."""
+        """Returns the settings that make the output differ from the target's. They go into a job's fingerprint."""
         return {}
 
     @property
     def lossless(self) -> bool:
         return not self.lossy_settings()
 
-    # The rest tells the plan what the method needs.
+    # The members below tell the planner what the method needs.
 
     @property
     def taps(self) -> Sequence[int]:
-        """The depths whose hidden states the drafter reads, ascending. Depth j is after j layers."""
+        """The depths whose hidden states the drafter reads, ascending. Depth j is the output of the first j layers."""
         return ()
 
     @property
     def widest(self) -> int:
-        """The most rows that one request, or the drafter for it, has in a packet."""
+        """The most rows that one sequence has in a packet, whether the packet is the target's or the drafter's."""
         return self.width
 
     @property
@@ -120,17 +124,17 @@ class Method:
 
     @property
     def models(self) -> list[ModelSpec]:
-        """Whole models that the driver loads beside the target."""
+        """The complete models that the driver loads in addition to the target."""
         return []
 
     @property
     def stored_parameters(self) -> int:
-        """The size of the drafter's other weights."""
+        """The number of parameters in the drafter's weights, not counting those in `models`."""
         return 0
 
     @property
     def cached_layers(self) -> int:
-        """How many attention layers of the target's shape those weights have. Each needs a KV cache."""
+        """How many attention layers the drafter's stored weights have. Each needs a KV cache like a target layer's."""
         return 0
 
     @property
@@ -142,8 +146,12 @@ class Method:
         return self.stored_parameters * max(1, self.passes) // 2
 
     def spare_slots(self, stages: int, max_rows: int) -> int:
-        """KV cache slots for rows whose position another row has taken. Every row in flight may be such a sibling."""
-        return (stages + 1) * max_rows * self.siblings
+        """Returns how many KV cache slots to reserve outside the block tables.
+
+        A draft needs a spare slot when another draft already has the slot for its position. If drafts may branch, every
+        row in flight may need one.
+        """
+        return (stages + 1) * max_rows if self.siblings else 0
 
 
 MethodMaker = Callable[[MethodSetup], Method]

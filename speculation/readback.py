@@ -1,4 +1,4 @@
-"""Brings many small results to the host with one sync."""
+"""Copies many small results from the device to the host with a single sync."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,10 @@ class Readback:
         self._pending: list[tuple[Tensor, Callable[[Any], None]]] = []
 
     def later(self, tensor: Tensor, receive: Callable[[Any], None]) -> None:
-        """`receive` gets the tensor as nested lists. Token ids may arrive as floats, which hold them exactly."""
+        """Queues `tensor` for the next `fetch`, which passes it to `receive` as nested lists.
+
+        Token ids may arrive as float64 values, which represent them exactly.
+        """
         self._pending.append((tensor, receive))
 
     def fetch(self) -> None:

@@ -32,7 +32,7 @@ def method_class(name: str) -> "type[Method]":
 
 
 def unread_settings(settings: SpeculationConfig, read: tuple[str, ...]) -> list[str]:
-    """The keys that the user has set, but that are not among those read."""
+    """Returns the keys that the user has changed from their defaults but that are not in `read`."""
     given = (key for key, value in asdict(settings).items() if value != getattr(SpeculationConfig, key))
     return [key for key in given if key not in ("method", *read)]
 
@@ -51,7 +51,7 @@ def choose_method(setup: "MethodSetup") -> "Method":
 
 
 def count_setting(settings: SpeculationConfig, key: str, default: int) -> int:
-    """A setting that counts something, from 0 up."""
+    """Returns a setting that must be an integer of 0 or more, or `default` if it is not set."""
     value = getattr(settings, key)
     if value is not None and (type(value) is not int or value < 0):
         raise InputError(f"speculation.{key} must be 0 or more, not {value!r}.")

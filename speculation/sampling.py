@@ -18,8 +18,8 @@ from spd.stages.backends.sampler import MIXER, STRIDE, SamplerKernels, SamplingR
 from spd.stages.backends.torch.sampler import hashed_uniform
 from spd.stages.backends.torch.sampler import to_device as to_device
 
-TARGET, PROPOSAL, ACCEPTANCE = range(3)  # independent streams of noise
-ANY_DEVICE = NativeSampler()  # for a caller that has no backend
+TARGET, PROPOSAL, ACCEPTANCE = range(3)  # These name three independent streams of noise.
+ANY_DEVICE = NativeSampler()  # The default kernels, for callers that have no backend.
 
 
 def digest(*parts: object) -> int:
@@ -29,18 +29,18 @@ def digest(*parts: object) -> int:
 
 @dataclass
 class Sampler:
-    """One sample's settings, and the history that its penalties need."""
+    """One sequence's sampling settings, and the token history that its penalties need."""
 
     key: int = 0
     temperature: float = 0.0
-    top_k: int = 0  # 0: off
+    top_k: int = 0  # 0 turns top-k off.
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     stop_tokens: frozenset[int] = frozenset()
-    first_stop_position: int = 0  # before it, stop tokens cannot be chosen
+    first_stop_position: int = 0  # Stop tokens cannot be sampled before this position.
     prompt_tokens: frozenset[int] = frozenset()
     generated: Counter[int] = field(default_factory=Counter)
 
@@ -51,7 +51,7 @@ class Sampler:
 
 @dataclass
 class Draw:
-    """The choice of the token at `position`, after the committed tokens and then the drafts in `path`."""
+    """One sampling step: the token at `position`, which follows the committed tokens and the drafts in `path`."""
 
     sampler: Sampler
     position: int
@@ -61,13 +61,13 @@ class Draw:
         return digest(self.sampler.key, self.position, stream)
 
     def row(self, stream: int | None) -> SamplingRow:
-        """With the key for this stream of noise, if one is needed."""
+        """Returns the settings in the form that the kernels take. The noise key is 0 if greedy or `stream` is None."""
         s = self.sampler
         key = self.key(stream) if s.temperature and stream is not None else 0
         return SamplingRow(s.temperature, s.top_k, s.top_p, s.min_p, key)
 
     def uniforms(self, tokens: Iterable[int]) -> Iterator[float]:
-        """The target's `uniform` for a few tokens, without the device."""
+        """Yields the same values as `uniform` on the TARGET stream, computed on the host for a few tokens."""
         key = self.key(TARGET)
         for token in tokens:
             x = (key + token * STRIDE) % 2**64
@@ -77,8 +77,12 @@ class Draw:
 
 
 def penalise(logits: Tensor, draws: Sequence[Draw], kernels: SamplerKernels = ANY_DEVICE) -> Tensor:
-    """Repetition counts the prompt too, as in transformers; presence and frequency count only the output."""
-    edits = []  # a column for each logit that changes: row, token, divisor, subtrahend
+    """Applies the penalties to the logits, and bans stop tokens before `first_stop_position`.
+
+    The repetition penalty also counts the prompt, as in transformers. The presence and frequency penalties count only
+    the output.
+    """
+    edits = []  # Each array has one column per logit that changes: (row, token, divisor, amount to subtract).
     for row, draw in enumerate(draws):
         sampler = draw.sampler
         banned = sampler.stop_tokens if draw.position < sampler.first_stop_position else frozenset()
@@ -90,7 +94,8 @@ def penalise(logits: Tensor, draws: Sequence[Draw], kernels: SamplerKernels = AN
             for token in draw.path:
                 counts[token] = counts.get(token, 0) + 1
         counts |= dict.fromkeys(banned, 0)
-        tokens, times = np.array(list(counts), float), np.array(list(counts.values()), float)
+        tokens = np.array(list(counts), float)
+        times = np.array(list(counts.values()), float)
         cost = sampler.frequency_penalty * times + sampler.presence_penalty * (times > 0)
         cost[np.isin(tokens, list(banned))] = np.inf
         edits.append(np.stack(np.broadcast_arrays(row, tokens, sampler.repetition_penalty, cost)))
@@ -112,7 +117,7 @@ def choose(logits: Tensor, draws: Sequence[Draw], kernels: SamplerKernels = ANY_
 
 
 def uniform(draws: Sequence[Draw], tokens: Tensor, stream: int) -> Tensor:
-    """[draws, tokens] values in (0, 1), hashed from each draw's key and the token."""
+    """Returns [draws, tokens] uniform values in (0, 1), each a hash of the draw's key and the token."""
     return hashed_uniform([draw.key(stream) for draw in draws], tokens)
 
 

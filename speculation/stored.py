@@ -1,4 +1,4 @@
-"""Trained weights on disk: safetensors, and a versioned config that names the model they were made for."""
+"""Trained weights on disk: a safetensors file, and a versioned config that names the model they were trained for."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -35,7 +35,10 @@ def target_shape(spec: ModelSpec) -> dict[str, int]:
 
 
 def target_digest(source: Source, spec: ModelSpec) -> str:
-    """Tells a model from its fine-tunes, whatever its folder or dtype, by tensors that the driver reads anyway."""
+    """Returns a hash that distinguishes a model from its fine-tunes, whatever its folder or dtype.
+
+    It covers the final norm and the first rows of the embedding, which the driver reads anyway.
+    """
     weights, hidden = Checkpoint(source), spec.hidden_size
     norm = weights.tensor(f"{weights.prefix}norm.weight", hidden)
     rows = next(weights.pieces(f"{weights.prefix}embed_tokens.weight", spec.vocab_size, hidden))[:32]
@@ -53,17 +56,17 @@ def mismatch(config: MadeFor, source: Source, spec: ModelSpec, read_weights: boo
 
 @dataclass
 class Format(Generic[C]):
-    """One method's weights. A path is that of the weights file, with its config beside it."""
+    """The on-disk format of one method's weights. A `path` names the weights file; the config is in the same folder."""
 
     name: str
     version: int
     config_type: type[C]
-    noun: str  # for messages
+    noun: str  # What error messages call these weights.
     method: str
-    bundled: Path  # a folder for each set
+    bundled: Path  # This folder has one subfolder for each set of bundled weights.
 
     def save(self, folder: Path, config: C, tensors: dict[str, Tensor]) -> None:
-        """The config goes last: a folder that has one is complete."""
+        """Writes the config last, so that a folder that has a config is complete."""
         folder.mkdir(parents=True, exist_ok=True)
         save_file(tensors, folder / WEIGHTS_FILE)
         raw = {"format": self.name, "version": self.version} | asdict(config)
@@ -100,7 +103,7 @@ class Format(Generic[C]):
             )
 
     def find(self, name: str | None, source: Source, spec: ModelSpec, read_weights: bool) -> Path:
-        """The weights that `name` gives, or else the bundled ones, once they are known to fit the model."""
+        """Returns the path of the weights `name`, or else of the bundled ones. They must fit the model."""
         if name:
             path = locate(name)
             self.require_fit(name, self.read_config(path), source, spec, read_weights)
@@ -114,7 +117,10 @@ class Format(Generic[C]):
 
 
 def locate(name: str) -> Path:
-    """`name` is a folder, a file, a hub repository, or a file in one: owner/repository[@revision]/file."""
+    """Returns the local path of the weights, and downloads them if necessary.
+
+    `name` is a folder, a file, a hub repository, or a file in a repository: owner/repository[@revision]/file.
+    """
     path = Path(name).expanduser()
     if not path.exists():
         path = _fetch(name)

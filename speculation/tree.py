@@ -1,4 +1,8 @@
-"""A request's committed tokens, and the guesses in flight beyond them."""
+"""A sequence's committed tokens, and the tree of drafts in flight that follows them.
+
+Each position has a *home* slot in the paged KV cache, which the sequence's block table gives. When several drafts share
+a position, only one can use that slot, and the others use *spare* slots.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,29 +14,31 @@ from spd.speculation.sampling import Draw, Sampler
 
 class Guess(NamedTuple):
     token: int
-    probability: float  # that it is right, if its parent is
+    probability: float  # The probability that this token is accepted, given that its parent is.
 
 
 @dataclass(eq=False, slots=True)
 class Node:
     token: int
     position: int
-    parent: "Node | None" = None  # cut at the root
-    spare: int = 0  # its cache slot; 0 if it lies at home
-    reach: float = 1.0  # the probability of its whole path, when drafts were last chosen
-    row: int = 0  # its number among the rows in flight; 0 until it is sent
+    parent: "Node | None" = None  # This is None for the root.
+    spare: int = 0  # The node's spare KV cache slot, or 0 if it uses its home slot.
+    reach: float = 1.0  # The probability of the path from the root to here, as of the last choice of drafts.
+    row: int = 0  # The node's row number among the rows in flight, or 0 until it is sent.
     children: dict[int, "Node"] = field(default_factory=dict)
-    retracted: dict[int, "Node"] = field(default_factory=dict)  # unsent children, kept for their guesses
-    head_guesses: list[Guess] | None = None  # for the next token, best first
-    guesses: list[Guess] | None = None  # the same from all sources
-    evidence: tuple[str, dict[int, list[str]]] | None = None  # from which the lookup made `guesses`
-    proposal: Proposal | None = None  # for the next token, under the ratio rule
+    # Children that were taken back before being sent. They are kept so that their guesses can be reused.
+    retracted: dict[int, "Node"] = field(default_factory=dict)
+    head_guesses: list[Guess] | None = None  # The head's guesses for the next token, best first.
+    guesses: list[Guess] | None = None  # The guesses for the next token from all sources together, best first.
+    # The lookup's situation name and features per candidate, from which it computed `guesses`.
+    evidence: tuple[str, dict[int, list[str]]] | None = None
+    proposal: Proposal | None = None  # The draft for the next token and its distribution, under the ratio rule.
 
 
 class SpareSlots:
-    """Cache slots for nodes whose home is taken, and the moves that bring the committed ones home.
+    """The free spare KV cache slots, and the pending copies of committed tokens from spare slots to home slots.
 
-    A slot can be used again at once: packets keep their order, and do their moves before their rows.
+    A freed slot can be reused at once, because packets stay in order and each does its copies before running its rows.
     """
 
     def __init__(self, slots: range) -> None:
@@ -46,18 +52,20 @@ class Tree:
     def __init__(self, tokens: list[int], sampler: Sampler, spares: SpareSlots, block_size: int, state: int):
         self.tokens = tokens
         self.sampler = sampler
-        self.state = state  # the request's index among those that are running, from 1
+        self.state = state  # The sequence's index among the running sequences, starting from 1.
         self.blocks: list[int] = []
         self.root = Node(tokens[-1], len(tokens) - 1)
-        self.decoding = False  # true once the prefill has been judged: drafts wait for its features
-        self.last_position = 0  # drafts go no further
-        # (position, row) of committed tokens that have left the last stage, until the drafter takes them.
+        # True once the prefill has been verified. Drafting waits until then because it needs the prefill's features.
+        self.decoding = False
+        self.last_position = 0  # No draft may have a position beyond this one.
+        # The (position, row number) of each committed token that has left the last stage and that the drafter has not
+        # yet consumed.
         self.finished: list[tuple[int, int]] = []
         self._spares, self._block_size = spares, block_size
 
     @property
     def room(self) -> int:
-        """For a chain of drafts behind the root."""
+        """The length of the longest chain of drafts that may follow the root."""
         return max(0, self.last_position - self.root.position)
 
     def home(self, position: int) -> int:
@@ -67,7 +75,7 @@ class Tree:
         return node.spare or self.home(node.position)
 
     def path(self, node: Node) -> list[Node]:
-        """The drafts that lead from the root to `node`, itself included."""
+        """Returns the drafts on the path from the root to `node`, including `node` but not the root."""
         path = []
         while node.parent is not None:
             path.append(node)
@@ -75,13 +83,14 @@ class Tree:
         return path[::-1]
 
     def tail(self, node: Node) -> list[int]:
+        """Returns the spare slots on the path to `node`, which its row reads in place of the last home slots."""
         return [step.spare for step in self.path(node) if step.spare] if node.spare else []
 
     def draw_after(self, node: Node) -> Draw:
         return Draw(self.sampler, node.position + 1, [step.token for step in self.path(node)])
 
     def nodes(self, top: Node | None = None) -> Iterator[Node]:
-        """Parents before their children."""
+        """Yields the subtree under `top` (by default the whole tree), with parents before their children."""
         pending = [top or self.root]
         while pending:
             node = pending.pop()
@@ -90,7 +99,9 @@ class Tree:
 
     def add(self, parent: Node, token: int) -> Node:
         node = parent.retracted.pop(token, None) or Node(token, parent.position + 1, parent)
-        if parent.spare or parent.children:  # so spare slots are always the end of a path
+        # A node needs a spare slot if it has a sibling or if its parent has a spare slot, so spare slots always form
+        # the end of a path.
+        if parent.spare or parent.children:
             node.spare = self._spares.free.pop()
         parent.children[token] = node
         return node
@@ -102,7 +113,10 @@ class Tree:
         self._free_spare(node)
 
     def commit(self, token: int) -> bool:
-        """Moves the root on. The subtree that guessed `token` lives, if there is one; the rest is dropped."""
+        """Appends `token` and makes it the root. Returns whether a draft had guessed it.
+
+        That draft's subtree is kept, and all other drafts are dropped.
+        """
         child = self.root.children.pop(token, None)
         self.drop_drafts()
         self.tokens.append(token)

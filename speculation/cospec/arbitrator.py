@@ -1,7 +1,7 @@
-"""The arbitrator as it runs while decoding, and the acceptance rule that asks it.
+"""The arbitrator as it runs during decoding, and the acceptance rule that uses it.
 
-It reads the committed text, whose keys it caches between rounds, and then one block that looks both
-ways: a separator, the drafts, a separator, and the target's choices.
+It reads the committed text, which stays in its KV cache between rounds, and then one block with bidirectional
+attention: a separator, the drafts, a separator, and the target's choices.
 """
 
 from collections.abc import Sequence
@@ -26,16 +26,18 @@ class Arbitrator:
     def __init__(self, stored: StoredArbitrator, draft: Target, size: CacheSize, max_rows: int) -> None:
         self._backend, self._context = draft.backend, draft.spec.context
         model = Target(draft.backend, draft.spec, stored.merged_into(draft.weights))
-        size = replace(size, max_rows=2 * max_rows)  # a block has two rows for each of a round's
-        self._model, self._separator = DraftModel(model, size, max_rows), stored.config.separator
+        size = replace(size, max_rows=2 * max_rows)  # The arbitrator's block has two rows for each row of a round.
+        self._model = DraftModel(model, size, max_rows)
+        self._separator = stored.config.separator
         weight, bias = stored.tensors["head.weight"], stored.tensors["head.bias"]
         self._head = draft.backend.linear([weight], 1, draft.spec.hidden_size, norm=model.final_norm, bias=bias)
         self._slots = size.spare_slots(draft.backend.block_size)
 
     def chances(self, rounds: Sequence[Round]) -> list[list[float]]:
-        """For each draft, the probability of keeping it. Beyond the arbitrator's own context, that is 0."""
+        """Returns the probability of keeping each draft, or 0 if the round exceeds the arbitrator's context."""
         readable = [each for each in rounds if len(each.tree.tokens) + 2 * len(each.drafts) + 2 <= self._context]
-        found = dict(zip((each.tree for each in readable), self._read(readable) if readable else [], strict=True))
+        chances = self._read(readable) if readable else []
+        found = dict(zip((each.tree for each in readable), chances, strict=True))
         return [found.get(each.tree, [0.0] * len(each.drafts)) for each in rounds]
 
     def release(self, tree: Tree) -> None:

@@ -23,13 +23,14 @@ class ArbitratorConfig:
     target_digest: str | None
     draft: str
     draft_digest: str
-    width: int  # of the rounds that it was trained on
-    separator: int  # the token before each of the two blocks
-    scale: float  # a weight becomes W + scale B A
-    training: dict[str, Any] = field(default_factory=dict)  # for the record
+    width: int  # The width of the rounds that the arbitrator was trained on.
+    separator: int  # The token that precedes the drafts, and also precedes the target's choices.
+    scale: float  # The LoRA scale: a weight W becomes W + scale * B @ A.
+    training: dict[str, Any] = field(default_factory=dict)  # A record of how the arbitrator was trained.
 
 
-# Tensors: `head.weight`, `head.bias`, and `<the draft's name for a map>.lora_A` and `.lora_B`.
+# The file holds `head.weight`, `head.bias`, and `<name>.lora_A` and `<name>.lora_B` for each adapted projection, under
+# the draft model's name for it.
 ARBITRATOR = Format("spd-arbitrator", 1, ArbitratorConfig, "an arbitrator", "cospec", Path(__file__).parent / "bundled")
 
 

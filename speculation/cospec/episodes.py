@@ -1,4 +1,4 @@
-"""Rollouts as training sees them: the decisions made in each, and what they earn."""
+"""Records of rollouts for training: the arbitrator's decisions in each rollout, and the reward that they earn."""
 
 import random
 from collections.abc import Sequence
@@ -11,22 +11,25 @@ from spd.speculation.drafter import Arbiter, Block, BlockDrafter, Round
 from spd.speculation.sampling import digest
 from spd.speculation.tree import Tree
 
-# A mismatch's label, by whether the draft's branch and the target's end in the right answer. Where both
-# do, keeping the draft is free speed. Where neither does, the label stays below the default threshold.
+# A mismatch's label, keyed by (the draft's branch ends in the right answer, the target's branch does). If both do,
+# keeping the draft saves time at no cost. If neither does, the label is below the default threshold.
 LABELS = {(True, False): 1.0, (True, True): 0.9, (False, False): 0.5, (False, True): 0.0}
-KEPT_WEIGHT = 0.5  # of tokens kept, beside 1 for a right answer
-SURPRISE, FALLBACK_PENALTY = 5.0, 0.1  # in nats; and for a wrong rollout that never kept anything
-LEAST_SPREAD = 0.1  # rewards that hardly differ are not blown up to unit advantages
+KEPT_WEIGHT = 0.5  # A correct rollout earns 1, plus this weight times its mean `Step.gain`.
+# In a wrong rollout, a kept draft is penalised for its surprise above SURPRISE nats, and a rejected draft costs
+# FALLBACK_PENALTY, so that never keeping a draft is not a safe strategy.
+SURPRISE, FALLBACK_PENALTY = 5.0, 0.1
+# A floor on the rewards' standard deviation, so that tiny differences do not become full-size advantages.
+LEAST_SPREAD = 0.1
 
 
 @dataclass
 class Decision:
-    """At one mismatch."""
+    """The decision to keep or reject the draft at one mismatch."""
 
-    place: int  # in its block
+    place: int  # The draft's index in its block.
     kept: bool
-    chance: float  # of keeping it, under the policy that decided
-    surprise: float  # the target's negative log-probability of the draft
+    chance: float  # The probability of keeping the draft, under the policy that made the decision.
+    surprise: float  # The target's negative log-probability of the draft.
     label: float = 0.0
 
 
@@ -34,16 +37,17 @@ class Decision:
 class Step:
     """A round that had a mismatch."""
 
-    context: int  # committed tokens before it
+    context: int  # The number of committed tokens before this round.
     drafts: list[int]
     choices: list[int]
     decisions: list[Decision]
 
     @property
     def gain(self) -> float:
-        """The share of the drafts from the first mismatch on that were committed."""
+        """The fraction of the drafts that were committed, counting from the first mismatch to the end of the block."""
         first, last = self.decisions[0], self.decisions[-1]
-        return ((len(self.drafts) if last.kept else last.place) - first.place) / (len(self.drafts) - first.place)
+        committed = len(self.drafts) if last.kept else last.place
+        return (committed - first.place) / (len(self.drafts) - first.place)
 
 
 @dataclass
@@ -73,21 +77,21 @@ class Episode:
 
 
 def advantages(group: Sequence[Episode]) -> list[float]:
-    """For rollouts of one problem."""
+    """Returns the standardised rewards of a group of rollouts of the same problem."""
     rewards = [episode.reward for episode in group]
     return [(reward - fmean(rewards)) / max(LEAST_SPREAD, pstdev(rewards)) for reward in rewards]
 
 
 class Explorer(BlockDrafter, Arbiter):
-    """Records the rollouts that it is told to follow, and leaves other requests to the target alone.
+    """Drafts for the sequences that are passed to `follow`, and records their decisions. Other sequences get no drafts.
 
-    It keeps a mismatch with the arbitrator's probability, or never while it has no arbitrator.
+    It keeps a mismatched draft with the probability that the arbitrator gives. Without an arbitrator it keeps none.
     """
 
     def __init__(self, drafter: BlockDrafter) -> None:
         self._drafter = drafter
         self.arbitrator: Arbitrator | None = None
-        self.episodes: dict[int, Episode] = {}  # by the identity of the token list
+        self.episodes: dict[int, Episode] = {}  # Keyed by the `id` of the token list.
 
     def follow(self, tokens: list[int]) -> Episode:
         return self.episodes.setdefault(id(tokens), Episode(tokens))
@@ -107,7 +111,8 @@ class Explorer(BlockDrafter, Arbiter):
             self.arbitrator.release(tree)
 
     def _decide(self, judged: Round, chances: list[float]) -> list[bool]:
-        tree, kept = judged.tree, [False] * len(chances)
+        tree = judged.tree
+        kept = [False] * len(chances)
         step = Step(len(tree.tokens), judged.drafts, judged.choices, [])
         choose = random.Random(digest(tree.sampler.key, step.context))
         for place, chance in enumerate(chances):

@@ -21,13 +21,13 @@ THRESHOLD = 0.6
 
 
 class ArbitratedMethod(DraftMethod):
-    """What decoding with an arbitrator shares with training one."""
+    """The base class that decoding with an arbitrator and training an arbitrator share."""
 
     def load(self, stored: StoredArbitrator, context: DriverContext) -> Arbitrator:
         return Arbitrator(stored, self.draft_model(context), context.size, context.max_rows)
 
     def spare_slots(self, stages: int, max_rows: int) -> int:
-        """For each row of a round, the arbitrator reads two: the draft, and the target's choice."""
+        """The arbitrator runs two rows for each row of a round: the draft, and the target's choice."""
         return 2 * max_rows
 
 
@@ -68,7 +68,7 @@ class CoSpecMethod(ArbitratedMethod):
 
     @property
     def models(self) -> list[ModelSpec]:
-        """The arbitrator is a tuned copy of the draft model."""
+        """The driver loads the draft model twice, because the arbitrator is a fine-tuned copy of it."""
         return [self.spec, self.spec]
 
     @property

@@ -1,4 +1,4 @@
-"""Trains CoSpec's arbitrator: on labelled mismatches, and then on its own rollouts. Every step resumes."""
+"""Trains CoSpec's arbitrator, first on labelled mismatches and then on its own rollouts. Every phase can resume."""
 
 import json
 import logging
@@ -32,10 +32,12 @@ from spd.stages.progress import Progress
 
 log = logging.getLogger(__name__)
 
-WIDTH, LORA_SCALE = 8, 2.0
+WIDTH = 8
+LORA_SCALE = 2.0
 PROBLEMS_PER_FILE = 32
 WARM_UP_STEPS = 4
-RL_RATE, RL_PASSES = 0.25, 2  # the second stage's share of the learning rate, and its passes over each batch
+# The reinforcement stage multiplies the learning rate by RL_RATE, and makes RL_PASSES passes over each batch.
+RL_RATE, RL_PASSES = 0.25, 2
 
 
 @dataclass
@@ -57,7 +59,8 @@ class ArbitratorRecipe(ProblemRecipe):
     method: Exploring
 
     def __init__(self, config: Config, setup: MethodSetup) -> None:
-        if config.speculation.threshold == THRESHOLD:  # giving the default changes nothing
+        # Setting the threshold to its default is allowed, since it changes nothing.
+        if config.speculation.threshold == THRESHOLD:
             config = replace(config, speculation=replace(config.speculation, threshold=None))
         self.settings = settings = settings_for(ArbitratorSettings, config, ("model", "width"), reads_checker=True)
         if find_spec("peft") is None:
@@ -76,13 +79,17 @@ class ArbitratorRecipe(ProblemRecipe):
             )
         if settings.rollouts < 2 or config.speculation.width == 1:
             raise InputError("train.rollouts and speculation.width must be at least 2. Raise them.")
-        self._model, self._setup, self._draft_digest = config.model, setup, target_digest(self.method.source, draft)
+        self._model = config.model
+        self._setup = setup
+        self._draft_digest = target_digest(self.method.source, draft)
 
     def identity(self) -> dict[str, Any]:
         return {"speculation.model": self._draft_digest, "speculation.width": self.method.width}
 
     def train(self, solver: Solver, work: Path) -> None:
-        setup, problems, labelled = self._setup, solver.problems, self.settings.problems
+        setup = self._setup
+        problems = solver.problems
+        labelled = self.settings.problems
         record = ArbitratorConfig(
             target=self._model,
             target_shape=target_shape(setup.spec),
@@ -106,7 +113,8 @@ def _label(rollouts: Rollouts, problems: list[Problem], work: Path) -> list[Epis
     episodes: list[Episode] = []
     with Progress("labelling", len(problems), "problems") as progress:
         for start in range(0, len(problems), PROBLEMS_PER_FILE):
-            path, part = work / f"labels-{start:08}.json", problems[start : start + PROBLEMS_PER_FILE]
+            path = work / f"labels-{start:08}.json"
+            part = problems[start : start + PROBLEMS_PER_FILE]
             raw: list[dict[str, Any]] = json.loads(path.read_text()) if path.exists() else []
             if len(raw) < len(part):
                 raw += map(asdict, rollouts.label(part[len(raw) :]))
@@ -122,7 +130,11 @@ def _label(rollouts: Rollouts, problems: list[Problem], work: Path) -> list[Epis
 
 
 class Training:
-    """The first stage's weights go to `supervised` in the output folder, and the last weights to that folder."""
+    """Runs the two stages of training: supervised learning, and then reinforcement learning.
+
+    The first stage's weights go to `supervised` inside the output folder, and the final weights to the output folder
+    itself.
+    """
 
     def __init__(
         self,
@@ -132,23 +144,30 @@ class Training:
         device: torch.device,
         work: Path,
     ) -> None:
-        self._record, self._settings, self._method, self._folder = record, settings, method, work.parent
+        self._record = record
+        self._settings = settings
+        self._method = method
+        self._folder = work.parent
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(settings.seed)
             network = Network(
                 record, method.source, method.spec, settings.rank, settings.layers or method.spec.num_layers
             )
         self._trainer = ArbitratorTrainer(network.to(device))
-        # More updates go on from the same state. Other settings start the fit again from the same labels.
+        # The file name ignores `updates`, so raising it resumes from the same state. Changing any other setting
+        # restarts the training, and reuses the labels.
         self._state = work / f"state-{digest(replace(settings, updates=0)) % 16**8:08x}.pt"
         if self._state.exists():
             self._trainer.restore(self._state)
         self._supervised_steps = 0
 
     def supervise(self, episodes: list[Episode]) -> None:
-        settings, trainer, choose = self._settings, self._trainer, random.Random(self._settings.seed)
+        settings = self._settings
+        trainer = self._trainer
+        choose = random.Random(self._settings.seed)
         order = [each for _ in range(ceil(settings.epochs)) for each in choose.sample(episodes, len(episodes))]
-        order, size = order[: ceil(settings.epochs * len(episodes))], settings.batch_problems
+        order = order[: ceil(settings.epochs * len(episodes))]
+        size = settings.batch_problems
         self._supervised_steps = steps = ceil(len(order) / size)
         saved = time.monotonic()
         with Progress("stage 1", steps, "steps", min(steps, trainer.step)) as progress:
@@ -163,8 +182,11 @@ class Training:
                 progress.advance(1, f"loss {loss:.3f}")
 
     def reinforce(self, rollouts: Rollouts, problems: list[Problem]) -> None:
-        settings, trainer, group = self._settings, self._trainer, self._settings.rollouts
-        if (done := trainer.step - self._supervised_steps) > settings.updates:
+        settings = self._settings
+        trainer = self._trainer
+        group = self._settings.rollouts
+        done = trainer.step - self._supervised_steps
+        if done > settings.updates:
             raise InputError(f"{self._folder} has had {done} updates already. Give train.updates={done} or more.")
         with Progress("stage 2", settings.updates, "updates", done) as progress:
             for update in range(done, settings.updates):

@@ -21,7 +21,8 @@ class Exploring(ArbitratedMethod):
     """`speculation=cospec`, with an arbitrator that training replaces as it goes."""
 
     def drafter(self, context: DriverContext) -> BlockDrafter:
-        self._context, self.explorer = context, Explorer(super().drafter(context))
+        self._context = context
+        self.explorer = Explorer(super().drafter(context))
         return self.explorer
 
     def policy(self, drafter: Drafter, context: DriverContext) -> Policy:
@@ -29,12 +30,12 @@ class Exploring(ArbitratedMethod):
 
     @torch.inference_mode()
     def use(self, stored: StoredArbitrator) -> None:
-        self.explorer.arbitrator = None  # frees the old one first
+        self.explorer.arbitrator = None  # This frees the old arbitrator's memory before the new one loads.
         self.explorer.arbitrator = self.load(stored, self._context)
 
     @property
     def models(self) -> list[ModelSpec]:
-        """The drafter, the arbitrator, and the float32 copy that is trained, which counts twice."""
+        """The draft model counts four times: as drafter, as arbitrator, and twice for the float32 copy in training."""
         return [self.spec] * 4
 
 
@@ -44,7 +45,7 @@ class Rollouts:
     explorer: Explorer
 
     def play(self, problems: Sequence[Problem], salt: object = None) -> list[Episode]:
-        """One rollout of each. With a `salt`, each is seeded anew, so that repeats of a problem differ."""
+        """Runs one rollout of each problem. With a `salt`, each gets its own seed, so repeats of a problem differ."""
         episodes = []
         for index, problem in enumerate(problems):
             seed = None if salt is None else digest(salt, index)
@@ -56,11 +57,12 @@ class Rollouts:
         return episodes
 
     def label(self, problems: Sequence[Problem]) -> list[Episode]:
-        """Labels each mismatch of a lossless rollout by how its two branches end.
+        """Labels each mismatch of a lossless rollout by whether each of its two branches ends in the right answer.
 
-        The rollout itself is the target's branch, so only the branch that keeps the draft is left to run.
+        The rollout itself is the target's branch, so only the branch that keeps the draft still has to be run.
         """
-        episodes, branches = self.play(problems), []
+        episodes = self.play(problems)
+        branches = []
         for problem, episode in zip(problems, episodes, strict=True):
             for step in episode.steps:
                 (decision,) = step.decisions

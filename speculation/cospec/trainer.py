@@ -17,12 +17,12 @@ from spd.stages.spec import ModelSpec
 
 MAPS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 CLIP, ENTROPY_WEIGHT, KL_WEIGHT = 0.2, 0.01, 0.02
-HEAD_RATE = 3  # times LoRA's: the head starts from nothing
+HEAD_RATE = 3  # The head's learning rate is this many times LoRA's, because the head starts from zero.
 
 
 class Network(nn.Module):
     def __init__(self, config: ArbitratorConfig, source: Source, spec: ModelSpec, rank: int, layers: int) -> None:
-        """LoRA goes on the last `layers` layers."""
+        """Adds LoRA adapters to the draft model's last `layers` layers."""
         from peft import LoraConfig, inject_adapter_in_model
         from transformers import AutoModelForCausalLM
 
@@ -43,10 +43,15 @@ class Network(nn.Module):
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
 
     def forward(self, episode: Episode) -> Tensor:
-        """The logit of keeping the draft at each decision. All rounds share one pass, and one copy of the text."""
-        length, device = episode.steps[-1].context, self.head.weight.device
-        tokens, wanted = episode.tokens[:length], list[int]()
-        # For each row: its position, its block (0: the text), and the last position that it sees.
+        """Returns the logit of keeping the draft at each decision.
+
+        All rounds of the episode share one forward pass and one copy of the committed text.
+        """
+        length = episode.steps[-1].context
+        device = self.head.weight.device
+        tokens = episode.tokens[:length]
+        wanted = list[int]()
+        # Each row is (position, block number, last position that it attends to). Block 0 is the committed text.
         rows = [(position, 0, position) for position in range(length)]
         for number, step in enumerate(episode.steps, 1):
             block = appended(self._separator, step.drafts, step.choices)
@@ -63,12 +68,13 @@ class Network(nn.Module):
             windowed = masks & (behind < self._spec.window)
             by_kind = {"full_attention": masks, "sliding_attention": windowed}
             masks = by_kind if hasattr(self.model.config, "layer_types") else windowed
-        ids = torch.tensor([[token * (token < self._spec.vocab_size) for token in tokens]], device=device)
+        known_tokens = [token if token < self._spec.vocab_size else 0 for token in tokens]
+        ids = torch.tensor([known_tokens], device=device)
         hidden = self.model(ids, attention_mask=masks, position_ids=positions[None], use_cache=False).last_hidden_state
         return self.head(hidden[0, wanted])[:, 0]
 
     def export(self) -> dict[str, Tensor]:
-        """The tensors that `arbitrator.Arbitrator` loads."""
+        """Returns the tensors that `arbitrator.Arbitrator` loads."""
         return {
             name.removeprefix("model.").removesuffix(".default.weight"): weight.detach().to("cpu", torch.bfloat16)
             for name, weight in self.tuned().items()
@@ -76,7 +82,11 @@ class Network(nn.Module):
 
 
 class ArbitratorTrainer:
-    """`step` counts through both stages. The weights at the end of the first are the second's reference."""
+    """Does the optimizer steps of both training stages.
+
+    `step` keeps counting from the first stage into the second. The weights at the end of the first stage are the
+    reference policy for the second stage's KL penalty.
+    """
 
     def __init__(self, network: Network) -> None:
         self.network, self.step = network, 0
@@ -87,8 +97,9 @@ class ArbitratorTrainer:
         self._optimizer = torch.optim.AdamW(groups, weight_decay=0)
 
     def supervise(self, episodes: Sequence[Episode], rate: float) -> float:
-        """One step on labelled mismatches. Returns the loss."""
-        decisions, total = sum(len(episode.decisions) for episode in episodes), 0.0
+        """Takes one optimizer step on labelled mismatches. Returns the loss."""
+        decisions = sum(len(episode.decisions) for episode in episodes)
+        total = 0.0
         for episode in episodes:
             logits = self.network(episode)
             labels = logits.new_tensor([decision.label for decision in episode.decisions])
@@ -100,7 +111,7 @@ class ArbitratorTrainer:
         return total
 
     def reinforce(self, rollouts: Sequence[tuple[Episode, float]], rate: float, passes: int) -> None:
-        """Clipped policy updates on rollouts and their advantages."""
+        """Takes `passes` PPO-clip steps on a batch of (episode, advantage) pairs."""
         if not self._reference:
             self._reference = {name: weight.detach().clone() for name, weight in self.network.tuned().items()}
         rollouts = [(episode, advantage) for episode, advantage in rollouts if episode.steps and advantage]
@@ -133,11 +144,12 @@ class ArbitratorTrainer:
 
 
 def policy_loss(logits: Tensor, reference: Tensor, episode: Episode, advantage: float) -> Tensor:
-    """Summed over the episode's decisions."""
+    """Returns the PPO-clip loss with its entropy and KL terms, summed over the episode's decisions."""
     signs = logits.new_tensor([1.0 if each.kept else -1.0 for each in episode.decisions])
     before = logits.new_tensor([each.chance if each.kept else 1 - each.chance for each in episode.decisions])
     ratio = torch.sigmoid(signs * logits) / before
     gain = torch.minimum(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage)
     own, first = (F.logsigmoid(torch.stack([x, -x])) for x in (logits, reference))
-    entropy, divergence = -(own.exp() * own).sum(0), (own.exp() * (own - first)).sum(0)
+    entropy = -(own.exp() * own).sum(0)
+    divergence = (own.exp() * (own - first)).sum(0)
     return (KL_WEIGHT * divergence - ENTROPY_WEIGHT * entropy - gain).sum()

@@ -1,4 +1,4 @@
-"""Drafts a block token by token, with one pass of the draft model for the whole group per token."""
+"""Drafts a block one token at a time. Each token takes one pass of the draft model, batched over the sequences."""
 
 from collections.abc import Sequence
 
@@ -17,11 +17,13 @@ from spd.stages.packet import CacheSize
 
 class ModelDrafter(BlockDrafter):
     def __init__(self, model: Target, vocab_size: int, size: CacheSize, max_rows: int, ratio_rule: bool) -> None:
-        """`vocab_size` is the target's."""
-        self._lm_head = model.lm_head  # read first, so that a tied embedding shares it
+        """`model` is the draft model, and `vocab_size` is the size of the target's vocabulary."""
+        self._lm_head = model.lm_head  # The LM head is loaded first, so that a tied embedding shares its weights.
         self._model = DraftModel(model, size, max_rows)
-        self._padding, self._context = vocab_size - model.spec.vocab_size, model.spec.context
-        self._ratio_rule, self._kernels = ratio_rule, model.backend.sampler
+        self._padding = vocab_size - model.spec.vocab_size
+        self._context = model.spec.context
+        self._ratio_rule = ratio_rule
+        self._kernels = model.backend.sampler
 
     def blocks(self, trees: Sequence[Tree], length: int) -> list[Block]:
         blocks: dict[Tree, Block] = {tree: [] for tree in trees}
@@ -45,7 +47,7 @@ class ModelDrafter(BlockDrafter):
         self._model.release(tree)
 
     def _choose(self, logits: Tensor, draws: Sequence[Draw]) -> list[Draft]:
-        if self._padding:  # a negative one cuts
+        if self._padding:  # Negative padding truncates the logits to the target's vocabulary.
             logits = F.pad(logits, (0, self._padding), value=-torch.inf)
         kernels = self._kernels
         logits = penalise(logits, draws, kernels)

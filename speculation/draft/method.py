@@ -28,7 +28,7 @@ def draft_fields(setup: MethodSetup) -> dict[str, Any]:
         )
     source = Source.of_model(settings.model)
     spec = describe_model(source.read_json("config.json"))
-    # Either vocabulary may have more tokens at its end.
+    # Only the ids that both vocabularies have are compared, since either may have extra tokens at its end.
     drafted = {index: token for token, index in (setup.vocabulary_of(source) or {}).items()}
     for token, index in (setup.vocabulary_of(setup.source) or {}).items():
         if drafted.get(index, token) != token:
@@ -43,7 +43,7 @@ def draft_fields(setup: MethodSetup) -> dict[str, Any]:
 class DraftMethod(Method):
     reads: ClassVar[tuple[str, ...]] = ("model", "rule")
 
-    source: Source  # of the draft model
+    source: Source  # Where the draft model's files are.
     spec: ModelSpec
     device: str
 
@@ -55,7 +55,8 @@ class DraftMethod(Method):
         return Target(context.target.backend, self.spec, Checkpoint(self.source))
 
     def drafter(self, context: DriverContext) -> BlockDrafter:
-        vocab_size, ratio = context.target.spec.vocab_size, self.rule == "ratio"
+        vocab_size = context.target.spec.vocab_size
+        ratio = self.rule == "ratio"
         return ModelDrafter(self.draft_model(context), vocab_size, context.size, context.max_rows, ratio)
 
     def policy(self, drafter: Drafter, context: DriverContext) -> Policy:
@@ -70,9 +71,11 @@ class DraftMethod(Method):
 
     @property
     def parameters_per_tick(self) -> int:
-        """A GPU's time goes with the passes over the weights, one for each draft.
+        """The draft model's cost per tick, in parameters, for balancing the layer split.
 
-        A CPU's goes with the rows, and the target has as many rows as the draft model, so there the cost is flat.
+        On a GPU, time is proportional to the passes over the weights, and each draft takes one. On a CPU, time is
+        proportional to the rows. The target runs as many rows as the draft model, so there the relative cost does not
+        depend on the width.
         """
         passes = self.widest - 1 if self.device == "cuda" else 1.5
         return int(passes * (sum(self.spec.layer_costs) + self.spec.embedding_parameters))

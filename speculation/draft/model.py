@@ -1,4 +1,4 @@
-"""A whole small model on the driver's device, which reads the requests' text beside the target."""
+"""A complete small model on the driver's device, which runs over the same sequences as the target."""
 
 from collections.abc import Sequence
 
@@ -12,21 +12,26 @@ from spd.stages.stage import Stage
 
 
 class DraftModel:
-    """Its cache has the target's slots, so the scheduler's blocks serve both."""
+    """The draft model's KV cache has the same slots as the target's, so one block table serves both models."""
 
     def __init__(self, model: Target, size: CacheSize, max_rows: int) -> None:
         self.model, self._max_rows = model, max_rows
         self.stage = Stage(model, range(model.spec.num_layers), (), size)
-        # What its cache holds: so many committed tokens, and then these drafts.
+        # For each tree, what the KV cache holds: the number of committed tokens, and the drafts that follow them.
         self._held: dict[Tree, tuple[int, list[int]]] = {}
 
     def known(self, token: int) -> int:
-        """The target's vocabulary may be padded further than ours. A wrong input only makes worse guesses."""
+        """Replaces a token that is outside the draft model's vocabulary with token 0.
+
+        The target's vocabulary may be padded to a larger size. A wrong input token only makes the guesses worse.
+        """
         return token if token < self.model.spec.vocab_size else 0
 
     def catch_up(self, trees: Sequence[Tree]) -> Tensor:
-        """Reads each tree's new committed tokens. Returns the hidden state of its root: [trees, hidden]."""
-        builder, roots, outputs = PacketBuilder(), list[int](), []
+        """Runs each tree's newly committed tokens. Returns the hidden states of the roots: [trees, hidden]."""
+        builder = PacketBuilder()
+        roots = list[int]()
+        outputs = []
         for tree in trees:
             unread = range(self._first_unread(tree), len(tree.tokens))
             self._held[tree] = len(tree.tokens), []
@@ -34,14 +39,15 @@ class DraftModel:
                 room = self._max_rows - builder.size
                 self._add(builder, tree, unread[0], tree.tokens[unread.start : unread.start + room])
                 unread = unread[room:]
-                roots += [] if unread else [builder.size - 1]
+                if not unread:
+                    roots.append(builder.size - 1)
                 if builder.size == self._max_rows or (tree is trees[-1] and not unread):
                     outputs.append(self.stage(builder.build(), None)[-1][self.model.backend.upload(roots)])
                     builder, roots = PacketBuilder(), []
         return torch.cat(outputs)
 
     def step(self, trees: Sequence[Tree], tokens: Sequence[int]) -> Tensor:
-        """Reads one more draft for each tree: -> [trees, hidden]"""
+        """Runs one more draft token for each tree. Returns their hidden states: [trees, hidden]."""
         builder = PacketBuilder()
         for tree, token in zip(trees, tokens, strict=True):
             committed, drafts = self._held[tree]
@@ -53,7 +59,10 @@ class DraftModel:
         self._held.pop(tree, None)
 
     def _first_unread(self, tree: Tree) -> int:
-        """Drafts that were accepted need not be read again. The root always is, for its hidden state."""
+        """Returns the first position that must be run.
+
+        Accepted drafts are already in the KV cache. The root is always run, because its hidden state is needed.
+        """
         position, drafts = self._held.get(tree, (0, []))
         for draft, token in zip(drafts, tree.tokens[position:-1], strict=False):
             if draft != token:

@@ -1,4 +1,4 @@
-"""Stored FlexDraft weights, and the layers that they make out of the target's."""
+"""Stored FlexDraft weights, and the attention layers that are built from them and the target's weights."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,23 +18,27 @@ class FlexConfig:
     target: str
     target_shape: dict[str, int]
     target_digest: str | None
-    layers: int  # the target's last so many also draft
-    block: int  # mask rows in a group: one for the bonus token's place, and one for each draft
-    rank: int  # of the calibrator
-    training: dict[str, Any] = field(default_factory=dict)  # for the record
+    layers: int  # This many of the target's last layers also run the mask rows.
+    block: int  # The number of mask rows in a group: one at the bonus token's position, and one for each draft.
+    rank: int  # The inner width of the calibrator's MLP.
+    training: dict[str, Any] = field(default_factory=dict)  # A record of how the weights were trained.
 
 
-# Tensors: `mask`, `token_ids`, `calibrator.*`, and `layers.<index>.self_attn.*` under the target's own names.
+# The file holds `mask`, `token_ids`, `calibrator.*`, and `layers.<index>.self_attn.*` under the target's own names.
 FLEX = Format("spd-flexdraft", 1, FlexConfig, "FlexDraft weights", "flexdraft", Path(__file__).parent / "bundled")
 
 
 def tuned_attention(target: Target, tensors: dict[str, Tensor], layers: int, first_cached: int) -> list[Attention]:
-    """The last layers' attention, with `tensors` in place of the target's. The cache starts at layer `first_cached`."""
+    """Builds the attention of the target's last `layers` layers, with `tensors` replacing the target's weights.
+
+    `first_cached` is the target layer that has index 0 in the KV cache.
+    """
 
     def replacement(tensor: Tensor) -> Callable[[Tensor, slice], Tensor]:
         return lambda _, rows: tensor[rows]
 
-    spec, changes = target.spec, {target.prefix + name: replacement(x) for name, x in tensors.items()}
+    spec = target.spec
+    changes = {target.prefix + name: replacement(x) for name, x in tensors.items()}
     tuned = Target(target.backend, spec, Overlay(target.weights, changes))
     return [
         Attention(tuned.under(f"layers.{index}"), index - first_cached, spec.window_of(index))

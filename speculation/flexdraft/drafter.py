@@ -1,7 +1,9 @@
-"""Flex Decoding: runs the mask rows inside the verifying pass or after it, and turns them into drafts.
+"""Flex Decoding: runs the mask rows, and turns their outputs into drafts.
 
-A *group* is the mask rows that follow one real row, its anchor. They see the text up to the anchor and
-each other, and keep their keys in spare slots that nothing else reads.
+In parallel mode the mask rows run inside the verifying pass, and in sequential mode they run after it. A *group* is the
+mask rows that follow one real row, its *anchor*. They attend to the text up to the anchor and to each other, and keep
+their keys and values in spare slots that nothing else reads. The *bonus token* is the token that the target chose after
+the anchor.
 """
 
 from collections.abc import Callable, Sequence
@@ -29,11 +31,11 @@ from spd.stages.stage import ExtraRows, Stage
 
 @dataclass
 class MaskRows(ExtraRows):
-    """In the last layers they attend with projections of their own, over the stage's KV cache."""
+    """Extra rows that join the stage's last layers. They use their own attention weights over the stage's KV cache."""
 
     view: View
-    mixers: Sequence[Attention]  # one for each of those layers
-    hidden: Tensor  # [rows, hidden]; each layer replaces it
+    mixers: Sequence[Attention]  # The mask rows' attention for each of those layers.
+    hidden: Tensor  # [rows, hidden]. Each layer replaces it with its output.
 
     def through_mlp(self, layers_left: int, mlp: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         if layers_left > len(self.mixers):
@@ -58,7 +60,9 @@ class FlexDrafter(BlockDrafter, ExtraRowSource):
     ) -> None:
         backend, hidden = target.backend, target.spec.hidden_size
         self._block, self._parallel_batch, self._confidence = config.block, parallel_batch, confidence
-        self._backend, self._embedding, self._norm = backend, target.embedding, target.final_norm
+        self._backend = backend
+        self._embedding = target.embedding
+        self._norm = target.final_norm
         self._mixers = tuned_attention(target, tensors, config.layers, target.spec.num_layers - len(stage.mlps))
         self._mlps = stage.mlps[-config.layers :]
         self._mask = tensors["mask"].to(backend.device, backend.activation_dtype)
@@ -79,17 +83,19 @@ class FlexDrafter(BlockDrafter, ExtraRowSource):
             tails_only=True,
             most_rows=len(self._slots),
         )
-        # By tree: the mask rows of its last pass, and where each anchor position's group starts among them.
+        # For each tree, the mask rows of its last verifying pass, and a map from each anchor position to the first row
+        # of its group.
         self._verified_with: dict[Tree, tuple[MaskRows, dict[int, int]]] = {}
 
     def extra_rows(self, verified: Wanted, running: int) -> MaskRows | None:
-        """Parallel mode: a group for each place at which this pass may end a request's round."""
+        """In parallel mode, returns a group for each verified node, since any of them may be the last one accepted."""
         if running > self._parallel_batch or not verified:
             return None
         packet = self._groups([(tree, node.position) for tree, node in verified])
         masks = MaskRows(self._run.cache.view(packet), self._mixers, self._mask.repeat(packet.size, 1))
         for index, (tree, node) in enumerate(verified):
-            self._verified_with.setdefault(tree, (masks, {}))[1][node.position] = index * self._block
+            _, starts = self._verified_with.setdefault(tree, (masks, {}))
+            starts[node.position] = index * self._block
         return masks
 
     def blocks(self, trees: Sequence[Tree], length: int) -> list[Block]:
@@ -98,18 +104,20 @@ class FlexDrafter(BlockDrafter, ExtraRowSource):
             if tree in self._verified_with:
                 masks, starts = self._verified_with.pop(tree)
                 groups[tree] = masks.hidden.narrow(0, starts[tree.root.position - 1], self._block)
-        if others := [tree for tree in trees if tree not in groups]:  # sequential mode
+        # The remaining trees use sequential mode: their groups run in a pass of their own.
+        if others := [tree for tree in trees if tree not in groups]:
             packet = self._groups([(tree, tree.root.position - 1) for tree in others])
             hidden = self._run(packet, {"rows": packet.rows[:, 0]})
             groups |= zip(others, hidden.split(self._block), strict=True)
         if not length:
             return [[] for _ in trees]
         hidden = torch.cat([groups[tree][1 : 1 + length] for tree in trees])
-        drafts = self._choose(self.logits(hidden, [tree.root.token for tree in trees for _ in range(length)]), trees)
+        bonus_tokens = [tree.root.token for tree in trees for _ in range(length)]
+        drafts = self._choose(self.logits(hidden, bonus_tokens), trees)
         return [self._cut(drafts[start : start + length]) for start in range(0, len(drafts), length)]
 
     def logits(self, hidden: Tensor, bonus_tokens: list[int]) -> Tensor:
-        """Mask rows, and the token that the target chose after each one's anchor: -> [rows, draft vocabulary]"""
+        """Returns [rows, draft vocabulary] logits from the mask rows' hidden states and each row's bonus token."""
         x = self._norm(hidden)
         if self._inner:
             bonus = self._embedding.rows(self._backend.upload(bonus_tokens))
@@ -133,7 +141,8 @@ class FlexDrafter(BlockDrafter, ExtraRowSource):
         return x
 
     def _choose(self, logits: Tensor, trees: Sequence[Tree]) -> list[Draft]:
-        length, scores = len(logits) // len(trees), logits.to(self._backend.precise_dtype)
+        length = len(logits) // len(trees)
+        scores = logits.to(self._backend.precise_dtype)
         kernels = self._backend.sampler
         if any(tree.sampler.temperature for tree in trees):
             draws = [Draw(tree.sampler, len(tree.tokens) + index) for tree in trees for index in range(length)]
@@ -145,12 +154,12 @@ class FlexDrafter(BlockDrafter, ExtraRowSource):
         return [Draft(int(token), chance) for token, chance in rows]
 
     def _cut(self, block: Block) -> Block:
-        """As far as the whole path stays likely enough, and at least one draft."""
+        """Cuts the block where its cumulative probability falls below `confidence`, but keeps at least one draft."""
         chances = accumulate((draft.probability for draft in block), mul)
         return block[: max(1, sum(chance >= self._confidence for chance in chances))]
 
 
 def calibrator_input(bonus_embedding: Tensor, hidden: Tensor) -> Tensor:
-    """Both RMS-normalised, so that neither drowns the other: 2 x [rows, hidden] -> [rows, 2 hidden]"""
+    """Concatenates two [rows, hidden] inputs, each RMS-normalised so that neither dominates: [rows, 2 * hidden]."""
     both = torch.stack([bonus_embedding, hidden], 1)
     return torch.rms_norm(both, both.shape[-1:], eps=FEATURE_EPS).flatten(1)

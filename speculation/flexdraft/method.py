@@ -17,7 +17,8 @@ from spd.stages.errors import InputError
 if TYPE_CHECKING:
     from spd.speculation.training.recipe import Recipe
 
-PARALLEL_BATCH = {"cpu": 0, "cuda": 2}  # the CPU's is measured; the GPU's is the paper's
+# Parallel mode is used up to this many running sequences. The CPU's value is measured; the GPU's is the paper's.
+PARALLEL_BATCH = {"cpu": 0, "cuda": 2}
 CONFIDENCE = 0.01
 
 
@@ -25,10 +26,10 @@ CONFIDENCE = 0.01
 class FlexMethod(Method):
     reads = ("head", "parallel_batch", "confidence", "calibrate")
 
-    origin: str  # of the weights, for the report
+    origin: str  # Where the weights came from, for the report.
     config: FlexConfig
     tensors: dict[str, Tensor]
-    layer_cost: int  # the parameters of one of the target's drafting layers
+    layer_cost: int  # The number of parameters in one of the target's drafting layers.
     parallel_batch: int
     confidence: float
     calibrate: bool
@@ -40,7 +41,8 @@ class FlexMethod(Method):
         confidence = CONFIDENCE if settings.confidence is None else settings.confidence
         if not 0 <= confidence <= 1:
             raise InputError(f"speculation.confidence must be from 0 to 1, not {confidence}.")
-        config, tensors = FLEX.read(FLEX.find(settings.head, setup.source, setup.spec, setup.read_weights), "mask")
+        path = FLEX.find(settings.head, setup.source, setup.spec, setup.read_weights)
+        config, tensors = FLEX.read(path, "mask")
         if (settings.width or 0) > config.block:
             raise InputError(
                 f"speculation.width={settings.width} is more than these weights' block of {config.block}. "

@@ -22,9 +22,9 @@ MASK_SIZE = 2.0
 
 @dataclass
 class Text:
-    """One recorded sequence, and the positions that get a group."""
+    """One recorded sequence, and the anchor positions that each get a group of mask rows."""
 
-    features: Tensor  # [length, drafting layers, hidden]: those layers' inputs, RMS-normalised
+    features: Tensor  # [length, drafting layers, hidden]: the RMS-normalised input of each drafting layer.
     anchors: Tensor
 
 
@@ -56,23 +56,29 @@ class GroupView(View):
         keys, values = self._network.cached(layer.index, text.features)
         block, length = self._network.block, keys.shape[1]
         places = torch.arange(block - 1, -1, -1, device=q.device).expand(len(text.anchors), -1)
-        behind = text.anchors[:, None] + block - torch.arange(length, device=q.device)  # the group's last row
-        hidden = torch.cat([behind < block, places < 0], 1)
+        # The distance from each group's last row back to each position of the text: [groups, length].
+        behind = text.anchors[:, None] + block - torch.arange(length, device=q.device)
+        masked = torch.cat([behind < block, places < 0], 1)
         if layer.window:
-            hidden |= torch.cat([behind, places], 1) >= layer.window
+            masked |= torch.cat([behind, places], 1) >= layer.window
         scores = torch.cat([(q.flatten(1, 2) @ keys.mT).unflatten(1, q.shape[1:3]), q @ k.mT], -1)
-        far, near = scores.masked_fill_(hidden[:, None], -torch.inf).softmax(-1).split([length, block], -1)
+        far, near = scores.masked_fill_(masked[:, None], -torch.inf).softmax(-1).split([length, block], -1)
         return (far.flatten(1, 2) @ values).view_as(q) + near @ v
 
 
 class Network(nn.Module):
-    """`target` is on the PyTorch backend. Only its last layers are read, and they stay frozen."""
+    """The trainable FlexDraft weights.
+
+    `target` must use the PyTorch backend. Only its last layers are read, and they stay frozen.
+    """
 
     def __init__(self, config: FlexConfig, target: Target, features: Tensor) -> None:
         """`features` is a sample of the first drafting layer's input: [rows, hidden], RMS-normalised."""
         super().__init__()
         self.spec: ModelSpec = target.spec
-        spec, self.block, self._norm = target.spec, config.block, target.final_norm
+        spec = target.spec
+        self.block = config.block
+        self._norm = target.final_norm
         self._indices = range(spec.num_layers - config.layers, spec.num_layers)
         self._frozen, self._mixers = (tuned_attention(target, {}, config.layers, self._indices.start) for _ in range(2))
         self._mlps = [
@@ -80,13 +86,15 @@ class Network(nn.Module):
             for index in self._indices
         ]
         self.tuned = nn.ParameterList(map(_trainable, (part for each in self._mixers for part in _parts(each))))
-        # The final norm's output is about this large, and the calibrator adds to it.
+        # The calibrator's output is added to the final norm's, so it is scaled to about the same magnitude.
         self._scale = float(self._norm.weight.square().mean().sqrt())
-        # A mask row starts as an average real row, so that the target's heads already look at the latest tokens.
-        # The recording has lost that row's size, and what the first MLP adds to it is a guide.
+        # The mask vector starts as an average real row, so that the target's attention heads already attend to the
+        # latest tokens. The recorded features are normalised, so the row's magnitude is estimated from what the first
+        # drafting layer's MLP adds to it.
         size = (self._mlps[0](features) - features).square().mean(1).sqrt().median()
         self.mask = nn.Parameter(features.mean(0) * size * MASK_SIZE)
-        self.inner, self.outer = nn.Linear(2 * spec.hidden_size, config.rank), nn.Linear(config.rank, spec.hidden_size)
+        self.inner = nn.Linear(2 * spec.hidden_size, config.rank)
+        self.outer = nn.Linear(config.rank, spec.hidden_size)
         nn.init.zeros_(self.outer.weight)
         nn.init.zeros_(self.outer.bias)
         self.to(target.backend.device)
@@ -97,9 +105,10 @@ class Network(nn.Module):
 
     @torch.no_grad()
     def cached(self, layer: int, features: Tensor) -> tuple[Tensor, Tensor]:
-        """The target's own keys and values in one drafting layer: 2 x [kv heads, length, dim]."""
+        """Returns the target's own keys and values in one drafting layer, each [kv heads, length, dim]."""
         spec, frozen = self.spec, self._frozen[layer]
-        qkv, queries = frozen.qkv, spec.heads * spec.head_dim
+        qkv = frozen.qkv
+        queries = spec.heads * spec.head_dim
         assert isinstance(qkv, TorchLinear)
         kv = TorchLinear(qkv.weight[queries:], qkv.norm, None if qkv.bias is None else qkv.bias[queries:], False)
         k, v = kv(features[:, layer]).unflatten(1, (-1, spec.head_dim)).chunk(2, 1)
@@ -107,7 +116,7 @@ class Network(nn.Module):
         return rotate(k, *self.turns(torch.arange(len(k), device=k.device))).transpose(0, 1), v.transpose(0, 1)
 
     def forward(self, texts: list[Text]) -> Tensor:
-        """-> [groups, block, hidden], before the final norm"""
+        """Returns the mask rows' hidden states before the final norm: [groups, block, hidden]."""
         view = GroupView(self, texts)
         x = self.mask.expand(sum(len(text.anchors) for text in texts) * self.block, -1)
         for mixer, mlp in zip(self._mixers, self._mlps, strict=True):
@@ -115,14 +124,17 @@ class Network(nn.Module):
         return x.unflatten(0, (-1, self.block))
 
     def calibrated(self, hidden: Tensor, bonus_embedding: Tensor, strength: Tensor) -> Tensor:
-        """[groups, block, hidden] -> the same, ready for the LM head. `strength`, [groups], is 0 or 1."""
+        """Applies the final norm and the calibrator to `hidden`, [groups, block, hidden], to give the LM head's input.
+
+        `strength` is [groups]. It is 1 for a group that uses the calibrator, and 0 for one that does not.
+        """
         drafts = hidden[:, 1:]
         inputs = calibrator_input(bonus_embedding[:, None].expand_as(drafts).flatten(0, 1), drafts.flatten(0, 1))
         change = self.outer(F.silu(self.inner(inputs))).view_as(drafts) * (self._scale * strength[:, None, None])
         return self._norm(hidden) + F.pad(change, (0, 0, 1, 0))
 
     def export(self) -> dict[str, Tensor]:
-        """The tensors that `drafter.FlexDrafter` loads."""
+        """Returns the tensors that `drafter.FlexDrafter` loads."""
         spec = self.spec
         tensors = {"mask": self.mask.data}
         tensors |= {f"calibrator.inner.{name}": x for name, x in self.inner.state_dict().items()}

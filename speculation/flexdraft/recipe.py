@@ -17,7 +17,8 @@ from spd.stages.errors import InputError
 from spd.stages.loading.loader import Target
 from spd.stages.loading.weights import Checkpoint
 
-FLEX_BLOCK, FLEX_SHARE = 4, 1 / 5  # the share is of the target's layers
+# By default, a group has FLEX_BLOCK mask rows, and FLEX_SHARE of the target's layers run them.
+FLEX_BLOCK, FLEX_SHARE = 4, 1 / 5
 
 
 @dataclass
@@ -37,8 +38,10 @@ class FlexRecipe(CorpusRecipe):
     settings: FlexSettings
 
     def __init__(self, config: Config, setup: MethodSetup) -> None:
-        self._setup, spec = setup, setup.spec
-        self.settings, total = settings_for(FlexSettings, config, ("width",)), spec.num_layers
+        self._setup = setup
+        spec = setup.spec
+        self.settings = settings_for(FlexSettings, config, ("width",))
+        total = spec.num_layers
         self._layers = self.settings.layers or max(1, round(total * FLEX_SHARE))
         self._block = config.speculation.width or FLEX_BLOCK
         if spec.delta_layers:

@@ -15,11 +15,13 @@ from spd.speculation.training.fitting import TEACHER_TEMPERATURE, Fitting, Sched
 from spd.speculation.training.muon import Muon
 from spd.stages.loading.loader import Target
 
-ANCHOR_SHARE = 4  # an epoch anchors one position in so many, so that a batch spans more texts
+ANCHOR_SHARE = 4  # Each epoch uses one in this many positions as an anchor, so that a batch spans more texts.
 TEXTS_AT_ONCE, SAMPLED_TEXTS = 4, 16
-DECAY = 0.5  # of the loss's weight from each draft to the next
-BONUS_WEIGHT = 0.5  # row 0 drafts nothing, but learning its token teaches the rows where to look
-UNCALIBRATED_SHARE = 0.1  # of the groups, so that the rows also work alone
+DECAY = 0.5  # Each draft's weight in the loss is this many times the previous draft's.
+# The loss weight of row 0. It drafts nothing, but learning to predict the bonus token teaches the rows where to attend.
+BONUS_WEIGHT = 0.5
+# This share of the groups is trained without the calibrator, so that the mask rows also work without it.
+UNCALIBRATED_SHARE = 0.1
 WEIGHT_DECAY = 0.02
 
 
@@ -36,7 +38,8 @@ class FlexTrainer(Fitting):
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(schedule.seed)
             self.network = Network(config, target, features.to(self._device).float())
-        # The target's projections may be of any size, and a step should change each by a like share.
+        # The target's projections vary in magnitude, so each one's learning rate is scaled to change it by a similar
+        # fraction.
         matrices = [w for w in self.network.tuned if w.dim() == 2]
         groups = [{"params": [w], "scale": float(w.detach().std()) * w.shape[1] ** 0.5} for w in matrices]
         groups.append({"params": [self.network.inner.weight, self.network.outer.weight]})
@@ -56,14 +59,18 @@ class FlexTrainer(Fitting):
         return range(length - count, length)
 
     def _logits(self, anchors: dict[int, list[int]], strength: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For each example's anchors: our logits and the teacher's, [groups, block, draft vocabulary], and
-        which rows lie inside their text."""
+        """Returns the mask rows' logits, the teacher's logits, and which rows lie inside their text.
+
+        `anchors` maps an example's index to its anchor positions, each of which gets one group. Both sets of logits are
+        [groups, block, draft vocabulary], and the third result is [groups, block].
+        """
         texts, bonus, teacher, inside = [], [], [], []
         for index, positions in anchors.items():
             features = self._corpus[index].features.to(self._device, self.network.mask.dtype)
             own = torch.tensor(positions, device=self._device)
             texts.append(Text(features[: max(positions) + 1, -1 - self._config.layers : -1], own))
-            before = own[:, None] + torch.arange(self._config.block, device=self._device)  # each row's predecessor
+            # The position before each mask row, where the teacher predicts that row's token.
+            before = own[:, None] + torch.arange(self._config.block, device=self._device)
             inside.append(before < len(features))
             before = before.clamp(max=len(features) - 1)
             bonus.append(features[before[:, 1], 0])
@@ -77,7 +84,8 @@ class FlexTrainer(Fitting):
         for index in batch:
             anchors = choose.sample(self._last_positions(index, self._guessed(index)), self._weight(index))
             draws.append((index, anchors, [float(choose.random() > UNCALIBRATED_SHARE) for _ in anchors]))
-        groups, draws = sum(map(self._weight, batch)), draws[mine]
+        groups = sum(map(self._weight, batch))
+        draws = draws[mine]
         while draws:
             part = {index: (anchors, strengths) for index, anchors, strengths in draws[:TEXTS_AT_ONCE]}
             draws = draws[TEXTS_AT_ONCE:]

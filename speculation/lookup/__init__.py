@@ -1,1 +1,1 @@
-"""Drafts that need no training: from the request's own text, and from what the target said earlier."""
+"""Drafts that need no training: n-gram matches in the sequence's own text, and a cache of the target's predictions."""

@@ -10,7 +10,7 @@ from collections import defaultdict
 from math import exp
 from pathlib import Path
 
-Evidence = dict[int, list[str]]  # candidate token -> its features
+Evidence = dict[int, list[str]]  # Maps each candidate token to the names of its features.
 
 PRIOR = Path(__file__).with_name("prior.json")
 LEARNING_RATE = 0.01
@@ -34,7 +34,7 @@ class Confidence:
 
 
 def situation(sampling: bool, with_head: bool) -> str:
-    """Each has weights of its own."""
+    """Returns the key in prior.json for this kind of decoding. Each kind has its own feature weights."""
     return f"{'sampled' if sampling else 'greedy'}, {'with' if with_head else 'without'} a head"
 
 

@@ -1,4 +1,4 @@
-"""`speculation=lookup`, and with a head beside it, `speculation=auto`."""
+"""The drafter for `speculation=lookup`. Combined with an SPD head, it is also the drafter for `speculation=auto`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,18 +14,22 @@ from spd.speculation.lookup.ngrams import RANKED, NgramCache
 from spd.speculation.readback import Readback
 from spd.speculation.tree import Guess, Node, Tree
 
-# A head whose first choice is right less often than this rests for a while, and is then tried again.
-LEAST_HIT_RATE, RETRY_HIT_RATE, SMOOTHING, REST_TOKENS = 0.25, 0.3, 1 / 32, 128
+# When the running hit rate of the head's first guess falls below LEAST_HIT_RATE for a sequence, the head skips that
+# sequence for REST_TOKENS tokens. The rate then restarts from RETRY_HIT_RATE.
+LEAST_HIT_RATE = 0.25
+RETRY_HIT_RATE = 0.3
+SMOOTHING = 1 / 32
+REST_TOKENS = 128
 
 
 @dataclass
 class Notes:
-    """What we keep for one request."""
+    """The lookup's state for one sequence."""
 
     index: TextIndex
     prompt_length: int
     hit_rate: float = 0.4
-    rests_until: int = 0  # a position
+    rests_until: int = 0  # The head is not run for this sequence until its root reaches this position.
 
 
 class LookupDrafter(Drafter):
@@ -60,7 +64,8 @@ class LookupDrafter(Drafter):
     def evidence(self, tree: Tree, node: Node, head_guesses: list[Guess] | None) -> tuple[str, Evidence]:
         if tree not in self._notes:
             self._notes[tree] = Notes(TextIndex(tree.tokens), len(tree.tokens) - tree.sampler.generated.total())
-        notes, draw = self._notes[tree], tree.draw_after(node)
+        notes = self._notes[tree]
+        draw = tree.draw_after(node)
         ending = [*tree.tokens[-LONGEST:], *draw.path][-LONGEST:]
         evidence: Evidence = {}
         features.from_matches(evidence, notes.index.matches(ending), tree.tokens, notes.prompt_length)
@@ -80,15 +85,17 @@ class LookupDrafter(Drafter):
         root = tree.root
         self._ngrams.note(tree.tokens, best)
         if root.evidence:
-            self.confidence[root.evidence[0]].update(root.evidence[1], token)
+            name, evidence = root.evidence
+            self.confidence[name].update(evidence, token)
         if self._may_rest and root.head_guesses and (notes := self._notes.get(tree)):
             notes.hit_rate += SMOOTHING * ((root.head_guesses[0].token == token) - notes.hit_rate)
             if notes.hit_rate < LEAST_HIT_RATE:
-                notes.hit_rate, notes.rests_until = RETRY_HIT_RATE, root.position + REST_TOKENS
+                notes.hit_rate = RETRY_HIT_RATE
+                notes.rests_until = root.position + REST_TOKENS
 
 
 class BareLookup(Drafter):
-    """Only the continuation of the latest longest match: the baseline that benchmarks compare with."""
+    """The baseline for benchmarks. It guesses only the token that followed the most recent of the longest matches."""
 
     def __init__(self) -> None:
         self._indices: dict[Tree, TextIndex] = {}
@@ -96,7 +103,10 @@ class BareLookup(Drafter):
     def guesses(self, tree: Tree, node: Node) -> list[Guess]:
         ending = [*tree.tokens[-LONGEST:], *tree.draw_after(node).path][-LONGEST:]
         matches = self._indices.setdefault(tree, TextIndex(tree.tokens)).matches(ending)
-        return [Guess(tree.tokens[max(matches, key=lambda place: (matches[place], place))], 1.0)] if matches else []
+        if not matches:
+            return []
+        best = max(matches, key=lambda place: (matches[place], place))
+        return [Guess(tree.tokens[best], 1.0)]
 
     def release(self, tree: Tree) -> None:
         self._indices.pop(tree, None)

@@ -1,4 +1,7 @@
-"""What each source says for a candidate token, in the coarse terms that `confidence` weighs."""
+"""Describes each source's support for a candidate token as bucketed features, which `confidence.py` weighs.
+
+The feature strings are keys of the stored prior.json, so changing a string or a bucket edge invalidates its weights.
+"""
 
 from bisect import bisect
 from collections.abc import Sequence
@@ -19,12 +22,19 @@ def from_matches(evidence: Evidence, matches: dict[int, int], tokens: Sequence[i
     votes: dict[int, list[tuple[int, int]]] = {}
     for position, length in matches.items():
         votes.setdefault(tokens[position], []).append((length, position))
-    longest, total = max(matches.values(), default=0), sum(length**2 for length in matches.values()) or 1
+    longest = max(matches.values(), default=0)
+    total = sum(length**2 for length in matches.values()) or 1
     latest = max(matches, key=lambda position: (matches[position], position), default=0)
     for token, own in votes.items():
         length, position = max(own)
-        size, share = bisect(LENGTHS, length), bisect(SHARES, sum(length**2 for length, _ in own) / total)
-        standing = "latest" if position == latest else "longest" if length == longest else "shorter"
+        size = bisect(LENGTHS, length)
+        share = bisect(SHARES, sum(length**2 for length, _ in own) / total)
+        if position == latest:
+            standing = "latest"
+        elif length == longest:
+            standing = "longest"
+        else:
+            standing = "shorter"
         evidence.setdefault(token, []).extend(
             (
                 f"match {size} {standing}",
@@ -34,6 +44,7 @@ def from_matches(evidence: Evidence, matches: dict[int, int], tokens: Sequence[i
         )
 
 
+# The n-gram cache's features are named "habit ..." because those are their keys in prior.json.
 def from_ngrams(evidence: Evidence, recalled: list[tuple[int, int, dict[int, float]]]) -> None:
     for order, visits, chances in recalled:
         for token, chance in chances.items():
@@ -42,19 +53,28 @@ def from_ngrams(evidence: Evidence, recalled: list[tuple[int, int, dict[int, flo
 
 
 def with_head(evidence: Evidence, guesses: Sequence[Guess]) -> Evidence:
-    """The less the head leaves for other tokens, the less likely it is that all of its own are wrong."""
+    """Returns the evidence merged with the head's guesses.
+
+    The "rest" feature is the probability that the head leaves for all other tokens. The smaller it is, the less likely
+    it is that all of the head's guesses are wrong.
+    """
     merged = {token: [*features, "lookup"] for token, features in evidence.items()}
     rest = f"rest {bisect(CHANCES, 1 - sum(guess.probability for guess in guesses))}"
     for token, chance in guesses:
         if chance >= LEAST_CHANCE:
-            both = ["both"] * (token in merged)
+            both = ["both"] if token in merged else []
             merged.setdefault(token, []).extend((f"head {bisect(HEAD_CHANCES, chance)}", rest, *both))
     return merged
 
 
 def from_noise(evidence: Evidence, draw: Draw) -> None:
-    """The noise that the target will add is known already. The hotter the sampling, the more it decides."""
+    """Adds the sampling noise that the target will apply to each candidate, which is known in advance.
+
+    The higher the temperature, the more the noise decides which token is sampled.
+    """
     warmth = "hot" if draw.sampler.temperature > 0.5 else "cool"
     for (token, features), value in zip(evidence.items(), draw.uniforms(evidence), strict=True):
-        counted = "again" if features[-1].startswith(("rest", "both")) else "new"  # the head has seen it
+        # A candidate that the head guessed is marked "again", because the head's probability already includes the
+        # noise.
+        counted = "again" if features[-1].startswith(("rest", "both")) else "new"
         evidence[token] = [*features, f"noise {warmth} {counted} {bisect(UNIFORMS, value)}"]

@@ -1,22 +1,22 @@
-"""Earlier places in a request's own text that end as the text ends now."""
+"""Finds earlier positions in a sequence's own text whose preceding tokens match the current end of the text."""
 
 from collections.abc import Sequence
 
-ORDERS = (8, 4, 2, 1)  # lengths of the n-grams that are indexed
-KEPT = 6  # latest places per n-gram
-LONGEST = 32  # matches are not followed further back
+ORDERS = (8, 4, 2, 1)  # N-grams of these lengths are indexed.
+KEPT = 6  # The index keeps this many of the most recent positions for each n-gram.
+LONGEST = 32  # A match is measured up to this many tokens back.
 
 
 class TextIndex:
-    """Constant work per token and per query. It catches up with the text only when asked."""
+    """An n-gram index of one sequence, updated at each query. The work per token and per query is constant."""
 
     def __init__(self, tokens: list[int]) -> None:
-        self._tokens = tokens  # grows as the request does
+        self._tokens = tokens  # This is the sequence's own list, so it grows as tokens are committed.
         self._indexed = 1
-        self._places: dict[int, tuple[int, ...]] = {}  # an n-gram's hash -> positions that follow it
+        self._places: dict[int, tuple[int, ...]] = {}  # Maps an n-gram's hash to the positions that follow it.
 
     def matches(self, ending: Sequence[int]) -> dict[int, int]:
-        """Position of a token that may come next -> how many tokens before it agree with `ending`."""
+        """Maps the position of each candidate next token to how many tokens before it match the end of `ending`."""
         tokens, places = self._tokens, self._places
         for position in range(self._indexed, len(tokens)):
             for order in ORDERS:

@@ -16,11 +16,12 @@ if TYPE_CHECKING:
 class AutoMethod(SpdMethod):
     @classmethod
     def from_settings(cls, setup: MethodSetup) -> Method:
-        head, ratio = find_head(setup), setup.settings.rule == "ratio"
+        head = find_head(setup)
+        ratio = setup.settings.rule == "ratio"
         if head is None and (ratio or count_setting(setup.settings, "passes", default=0)):
             key = "rule" if ratio else "passes"
             raise InputError(f"speculation.{key} has no effect without an SPD head. Leave it out, or name a head.")
-        if ratio:  # that rule needs the distribution that a draft came from, and a lookup has none
+        if ratio:  # The ratio rule needs the distribution that a draft was sampled from, and a lookup has none.
             return SpdMethod.with_head("spd", head, setup)
         return cls.with_head("auto" if head else "lookup", head, setup)
 

@@ -1,4 +1,4 @@
-"""What the target has ranked highly after the same last few tokens, anywhere in the job."""
+"""The n-gram cache: the tokens that the target ranked highest after the same last few tokens, in any sequence."""
 
 from collections.abc import Iterator, Sequence
 from operator import itemgetter
@@ -9,12 +9,13 @@ from spd.speculation.tree import Guess
 ORDERS = (1, 2, 3)
 RANKED = 4
 SLOTS = 1 << 17
-MEMORY = 8  # visits over which an entry averages
-ENTRY = Struct(f"qi{RANKED}i{RANKED}f")  # the n-gram's hash, its visits, tokens, their mean probabilities
+MEMORY = 8  # An entry is a plain mean for this many visits, and an exponential moving average after that.
+# An entry holds the n-gram's hash, its visit count, its top tokens, and their mean probabilities.
+ENTRY = Struct(f"qi{RANKED}i{RANKED}f")
 
 
 class NgramCache:
-    """A table of fixed size, in which a new n-gram simply takes the slot of an old one."""
+    """A hash table of fixed size. When two n-grams collide, the new one replaces the old one."""
 
     def __init__(self) -> None:
         self._table = bytearray(SLOTS * ENTRY.size)
@@ -29,7 +30,7 @@ class NgramCache:
                 yield order, key, 0, {}
 
     def recall(self, ending: Sequence[int]) -> list[tuple[int, int, dict[int, float]]]:
-        """For each order that is known: the order, its visits, and its tokens' probabilities."""
+        """Returns (n, visits, probability by token) for each n whose n-gram at the end of `ending` is cached."""
         return [(order, visits, chances) for order, _, visits, chances in self._entries(ending) if visits]
 
     def note(self, ending: Sequence[int], best: Sequence[Guess]) -> None:
@@ -38,6 +39,8 @@ class NgramCache:
             means = {token: probability * (1 - 1 / visits) for token, probability in chances.items()}
             for token, probability in best[:RANKED]:
                 means[token] = means.get(token, 0.0) + probability / visits
-            kept = (sorted(means.items(), key=itemgetter(1), reverse=True) + [(0, 0.0)] * RANKED)[:RANKED]
+            ranked = sorted(means.items(), key=itemgetter(1), reverse=True)
+            padding = [(0, 0.0)] * RANKED
+            kept = (ranked + padding)[:RANKED]
             tokens, probabilities = zip(*kept, strict=True)
             ENTRY.pack_into(self._table, key % SLOTS * ENTRY.size, key, visits, *tokens, *probabilities)

@@ -1,1 +1,1 @@
-"""MineDraft: the drafter works for one group of requests while the stages verify the others."""
+"""MineDraft: the drafter drafts for one group of sequences while the stages verify the other groups."""

@@ -1,4 +1,4 @@
-"""`speculation=minedraft`: a draft model that drafts for one group of requests while the stages verify the others."""
+"""`speculation=minedraft`: a draft model drafts for one group of sequences while the stages verify the others."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +17,7 @@ from spd.stages.errors import InputError
 class MineDraftMethod(DraftMethod):
     reads = ("model", "rule", "extra")
 
-    extra: int  # tokens drafted beyond the width, from which the likeliest are kept
+    extra: int  # How many more tokens each sequence drafts than the width allows. The group keeps its likeliest drafts.
 
     @classmethod
     def from_settings(cls, setup: MethodSetup) -> Method:

@@ -1,4 +1,4 @@
-"""Rounds in n + 1 groups on n stages: the drafter is one more stage."""
+"""Draft-then-verify rounds with n + 1 groups of sequences on n stages: the drafter acts as one more stage."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -20,12 +20,13 @@ def trimmed(blocks: Sequence[Block], drafts: int) -> list[Block]:
         for index, block in enumerate(blocks)
         for depth, chance in enumerate(accumulate((draft.probability for draft in block), mul), 1)
     ]
-    kept = {index: depth for _, depth, index in sorted(chances)[:drafts]}  # a block's last entry is its deepest
+    # The dict keeps the last entry for each block, which is its deepest kept draft.
+    kept = {index: depth for _, depth, index in sorted(chances)[:drafts]}
     return [block[: kept.get(index, 0)] for index, block in enumerate(blocks)]
 
 
 class MineDraft(Rounds):
-    """A group is whoever has waited longest, so groups even out by themselves as requests come and go."""
+    """Each group is made of the sequences that have waited longest, so groups stay even as sequences come and go."""
 
     def __init__(self, drafter: Drafter, stages: int, max_rows: int, width: int, extra: int) -> None:
         super().__init__(drafter, stages, max_rows, width)
@@ -36,7 +37,8 @@ class MineDraft(Rounds):
     def pick(self, ready: list[Tree], running: int) -> list[Tree]:
         self._running = running
         self._join([tree for tree in ready if tree not in self._drafted])
-        # With no drafts waiting (at the start, or when a group is empty) it is draft, then verify.
+        # If no drafts are waiting (at the start, or after an empty group), the next group is drafted and sent in this
+        # same tick.
         return list(self._drafted) or self._next_group()
 
     def beside(self, running: Sequence[Tree], readback: Readback) -> None:

@@ -1,4 +1,4 @@
-"""What a method sends, and when it drafts. The scheduler and the driver know methods only through this."""
+"""A policy decides what a method sends and when it drafts. The scheduler and the driver see only the policy."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -14,20 +14,20 @@ from spd.speculation.tree import Node, Tree
 
 @dataclass
 class Verdict:
-    """What the target says follows one row."""
+    """The result of verifying one row: the token that the target chose to follow it."""
 
     token: int = 0
     logprob: float = 0.0
-    overruled: bool = False  # whether a `Review` has put a draft in the place of the target's token
-    best: list[tuple[int, float]] = field(default_factory=list)  # tokens and their logprobs
+    overruled: bool = False  # True if a `Review` has replaced the target's token with a draft.
+    best: list[tuple[int, float]] = field(default_factory=list)  # The most likely tokens, as (token, logprob).
 
 
 class Review(ABC):
-    """A second look at a packet's verdicts before they are committed. It makes a method lossy."""
+    """A step that may change a packet's verdicts before they are committed. It makes a method lossy."""
 
     @abstractmethod
     def queue(self, verified: Wanted, logits: Tensor, logsumexp: Tensor, readback: Readback) -> None:
-        """Asks the device for what it needs of these nodes' logits: [nodes, vocabulary] and [nodes, 1]."""
+        """Queues the device work that `revise` needs. `logits` is [nodes, vocabulary]; `logsumexp` is [nodes, 1]."""
 
     @abstractmethod
     def revise(self, verified: Wanted, verdicts: dict[Node, Verdict]) -> None:
@@ -35,10 +35,10 @@ class Review(ABC):
 
 
 class Policy:
-    """The base class is plain decoding. On each tick the calls come in the order in which they stand here."""
+    """The base class is plain decoding. On each tick, its hooks are called in the order in which they are defined."""
 
-    drafts = False  # whether requests need cache beyond their committed tokens
-    wants_verdicts = False  # whether `beside` can spare work if it knows which drafts have missed
+    drafts = False  # True if sequences need KV cache blocks beyond their committed tokens.
+    wants_verdicts = False  # True if `beside` can skip work when it knows which drafts were rejected.
     extra_rows: ExtraRowSource | None = None
     review: Review | None = None
 
@@ -46,27 +46,28 @@ class Policy:
         self.drafter, self.stages, self.max_rows = drafter, stages, max_rows
 
     def pick(self, ready: list[Tree], running: int) -> list[Tree]:
-        """Which of the trees whose root is unsent, oldest first, go into this packet.
+        """Chooses which trees send their root in this packet. `ready` has the trees with an unsent root, oldest first.
 
-        An even share for each packet in the ring, so that a batch does not travel as one lump.
+        Each packet in the pipeline gets an even share of the running sequences, so that the batch is spread over all
+        stages.
         """
         return ready[: min(self.max_rows, ceil(running / self.stages))]
 
     def rows_for(self, roots: int) -> int:
-        """The rows that the picked trees take before prompts get theirs."""
+        """Returns how many rows to reserve for `roots` picked trees. Prefill chunks get the rest of the packet."""
         return roots
 
     def grow(self, running: Sequence[Tree], picked: Sequence[Tree], rows: int) -> list[tuple[Tree, Node]]:
-        """Adds drafts to the trees, for a packet that has `rows` already. Returns them, parents first."""
+        """Adds drafts to the trees, for a packet that already has `rows` rows. Returns them, parents first."""
         return []
 
     def beside(self, running: Sequence[Tree], readback: Readback) -> None:
-        """The drafter's work while the stages run."""
+        """Does the drafter's work that overlaps with the stages' forward passes."""
         self.drafter.evaluate(running, [], readback)
 
     def record(self, rows: int, tokens: int, accepted: int) -> None:
-        """What a tick of decoding has cost and given."""
+        """Records one decoding tick: the rows sent, the tokens committed, and how many of those were drafts."""
 
     def release(self, tree: Tree) -> None:
-        """The request has finished, or is pre-empted."""
+        """Called when the sequence has finished or is pre-empted."""
         self.drafter.release(tree)

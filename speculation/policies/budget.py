@@ -1,4 +1,4 @@
-"""When a draft is worth its row, and when drafting is not worth its time."""
+"""Decides whether a draft is worth a row in the packet, and whether drafting is worth its time at all."""
 
 import time
 from enum import IntEnum
@@ -10,23 +10,30 @@ from spd.stages.backends.interface import Backend, Linear
 from spd.stages.spec import ModelSpec
 
 MEASURED_ROWS = (1, 2, 4, 8, 32)
-# What a row costs, in tokens, beyond what the LM head's times show. On a CPU it also takes memory bandwidth
-# from the other ranks; prices from 0.15 to 0.45 did equally well there. The GPU's is a guess.
+# The lowest price of a row, in tokens. It covers costs that timing the LM head does not show: on a CPU, a row also
+# takes memory bandwidth from the other ranks. Prices from 0.15 to 0.45 did equally well on a CPU. The GPU's price is a
+# guess.
 LEAST_PRICE = {"cpu": 0.25, "cuda": 0.04}
-NEARLY_FREE = 1.25  # a packet that costs up to this many one-row ticks still has rows to spare
-# Under load, drafting stops for a while when a smaller share of the tokens than this come from drafts.
-LEAST_YIELD, RETRY_YIELD, PAUSE_TICKS = 0.15, 0.25, 256
+NEARLY_FREE = 1.25  # Rows count as free while the packet takes at most this many times as long as one row.
+# Under load, drafting pauses for PAUSE_TICKS when the share of tokens that come from drafts falls below LEAST_YIELD.
+# The running estimate of that share then restarts from RETRY_YIELD.
+LEAST_YIELD = 0.15
+RETRY_YIELD = 0.25
+PAUSE_TICKS = 256
 SMOOTHING = 0.05
 
 
 class Effort(IntEnum):
     NONE = 0
-    LOOKUP = 1  # guesses that need no device
+    LOOKUP = 1  # Only guesses that need no device work are made.
     HEAD = 2
 
 
 class RowCosts:
-    """What a packet costs by its rows, in ticks of one row, and how many tokens such a tick has been giving."""
+    """Estimates a packet's time from its number of rows, and tracks how many tokens a unit of time has been yielding.
+
+    The unit of time is a tick whose packet has one row.
+    """
 
     def __init__(self, relative_times: list[float], spec: ModelSpec, most_rows: int, least_price: float) -> None:
         self.least_price = least_price
@@ -35,7 +42,8 @@ class RowCosts:
         rows = np.arange(most_rows + 2)
         costs = np.interp(rows, MEASURED_ROWS, times) + slope * (rows - MEASURED_ROWS[-1]).clip(min=0)
         self._costs: list[float] = costs.tolist()
-        # Each row attends alone: two multiply-adds per query dimension and position, at about half speed.
+        # Attention is not shared between rows. Each row does two multiply-adds per query dimension and context
+        # position, at about half the speed of a matrix product.
         weights = sum(spec.layer_costs)
         attending = spec.num_layers - len(spec.delta_layers)
         self._per_position = slope * 4 * attending * spec.heads * spec.head_dim / weights
@@ -44,7 +52,7 @@ class RowCosts:
 
     @classmethod
     def measure(cls, lm_head: Linear, backend: Backend, spec: ModelSpec, most_rows: int) -> "RowCosts":
-        """The LM head stands in for the stages: it is a large matrix that the driver always has."""
+        """Times the LM head as a proxy for the stages, because it is a large matrix that the driver always has."""
         best = dict.fromkeys(MEASURED_ROWS, float("inf"))
         for _ in range(4):
             for rows in MEASURED_ROWS:
@@ -55,18 +63,18 @@ class RowCosts:
         return cls([best[rows] / best[1] for rows in MEASURED_ROWS], spec, most_rows, LEAST_PRICE[backend.device.type])
 
     def record(self, rows: int, tokens: int) -> None:
-        """One tick of decoding."""
+        """Updates the running averages with one decoding tick that sent `rows` rows and committed `tokens` tokens."""
         self._tokens += SMOOTHING * (tokens - self._tokens)
         self._time += SMOOTHING * (self._costs[rows] - self._time)
 
     def price(self, rows: int, position: int) -> float:
-        """The tokens that one more row displaces, in a packet that has `rows`."""
+        """Returns the cost, in tokens, of adding one row at `position` to a packet that already has `rows` rows."""
         cost = self._costs[rows + 1] - self._costs[rows] + self._per_position * position
         return max(self.least_price, cost * self._tokens / self._time)
 
 
 class BackOff:
-    """Drafts are sure to pay only where the pipeline would have bubbles or free rows."""
+    """Reduces drafting under load. Drafts are sure to pay off only while the pipeline has bubbles or free rows."""
 
     def __init__(self, free_rows: int, stages: int) -> None:
         self._free_rows, self._stages = free_rows, stages
@@ -77,7 +85,7 @@ class BackOff:
             self._yield += SMOOTHING * (accepted / tokens - self._yield)
 
     def effort(self, requests: int) -> Effort:
-        """Asked once per tick."""
+        """Returns how much drafting to do in this tick. Call it once per tick, because it counts down the pause."""
         load = ceil(requests / self._stages)
         if requests < max(2, self._stages) or 4 * load <= self._free_rows:
             self._pause = 0

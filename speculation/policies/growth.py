@@ -10,7 +10,7 @@ from spd.speculation.policies.budget import BackOff, Effort, RowCosts
 from spd.speculation.readback import Readback
 from spd.speculation.tree import Node, Tree
 
-UNLISTED_CHANCE = 0.02  # of a draft in flight that its parent's latest guesses leave out
+UNLISTED_CHANCE = 0.02  # The probability given to a draft in flight that is missing from its parent's latest guesses.
 
 
 class Growth(Policy):
@@ -22,13 +22,19 @@ class Growth(Policy):
         stages: int,
         max_rows: int,
         *,
-        width: int,  # most rows that a request sends in a tick
-        siblings: bool,  # False: chains only
-        passes: int,  # of the drafter between judging a packet and sending the next; 0: it runs beside the stages
-        costs: RowCosts | None,  # None: spend the whole width
+        width: int,  # The most rows that one sequence sends in a tick.
+        siblings: bool,  # If False, drafts form only chains.
+        # How many times the drafter runs between verifying one packet and sending the next. With 0, it overlaps with
+        # the stages instead.
+        passes: int,
+        costs: RowCosts | None,  # If None, drafts are not priced, and may fill the whole width.
     ) -> None:
         super().__init__(drafter, stages, max_rows)
-        self._own, self._width, self._siblings, self._passes, self._costs = drafter, width, siblings, passes, costs
+        self._own = drafter
+        self._width = width
+        self._siblings = siblings
+        self._passes = passes
+        self._costs = costs
         self._back_off = BackOff(costs.free_rows, stages) if costs else None
         self._effort = Effort.HEAD
         self.wants_verdicts = passes == 0
@@ -38,17 +44,19 @@ class Growth(Policy):
             return ready[: self.max_rows]
         self._effort = self._back_off.effort(running)
         self.drafts = self._effort is not Effort.NONE
-        self.drafter = self._own if self.drafts else Drafter()  # paused, it sees nothing and so costs nothing
+        # While drafting is paused, a no-op drafter receives the hidden states, so they cost nothing to store.
+        self.drafter = self._own if self.drafts else Drafter()
         return super().pick(ready, running)
 
     def grow(self, running: Sequence[Tree], picked: Sequence[Tree], rows: int) -> list[tuple[Tree, Node]]:
-        """The choice is made again after each pass of the drafter, which then knows the drafts just chosen."""
+        """Chooses the drafts, and chooses again after each drafter pass, which adds guesses after the chosen drafts."""
         if rows >= self.max_rows or not self.drafts:
             return []
         sent = set(picked)
         trees = [tree for tree in running if tree.decoding and (tree.root.row or tree in sent)]
-        readback, passes = Readback(), self._passes if self._effort is Effort.HEAD else 0
-        # A root that has just been corrected is unknown to the drafter: choosing first would be blind.
+        readback = Readback()
+        passes = self._passes if self._effort is Effort.HEAD else 0
+        # The drafter has no guesses yet for a root that replaced a rejected draft, so it runs before the first choice.
         blind = any(tree.root.head_guesses is None for tree in trees)
         drafts = [] if passes and blind else self._choose(trees, rows)
         for _ in range(passes):
@@ -78,7 +86,7 @@ class Growth(Policy):
         self._own.release(tree)
 
     def _unevaluated(self, trees: Sequence[Tree]) -> list[tuple[Tree, Node]]:
-        """The nodes that the drafter has yet to guess after. A tuned width leaves out the unlikely ones."""
+        """Returns the nodes that the drafter has not yet guessed after. With a tuned width, it skips unlikely nodes."""
         least = self._costs.least_price if self._costs else 0.0
         return [
             (tree, node)
@@ -90,8 +98,10 @@ class Growth(Policy):
         ]
 
     def _choose(self, trees: Sequence[Tree], rows: int) -> list[tuple[Tree, Node]]:
-        offers: list[tuple[float, int, Tree, Node, int]] = []  # a heap, by the whole path's probability
+        # A heap of candidate drafts, most likely path first: (-path probability, tie-breaker, tree, parent, token).
+        offers: list[tuple[float, int, Tree, Node, int]] = []
         order = count()
+        # A root that has not been sent yet takes one of its sequence's rows in this packet.
         room = {tree: self._width - (not tree.root.row) for tree in trees}
 
         def offer(tree: Tree, node: Node, reach: float) -> None:
@@ -104,7 +114,8 @@ class Growth(Policy):
             for token, child in node.children.items():
                 offer(tree, child, reach * chances.get(token, UNLISTED_CHANCE))
             if self._siblings or not node.children:
-                for token, probability in node.guesses if self._siblings else node.guesses[:1]:
+                candidates = node.guesses if self._siblings else node.guesses[:1]
+                for token, probability in candidates:
                     if token not in node.children:
                         heapq.heappush(offers, (-reach * probability, next(order), tree, node, token))
 
@@ -118,8 +129,9 @@ class Growth(Policy):
                 break
             if room[tree]:
                 room[tree] -= 1
-                drafts.append((tree, tree.add(parent, token)))
-                drafts[-1][1].reach = -negated
+                draft = tree.add(parent, token)
+                draft.reach = -negated
+                drafts.append((tree, draft))
                 if room[tree]:
-                    offer(tree, drafts[-1][1], -negated)
+                    offer(tree, draft, -negated)
         return drafts

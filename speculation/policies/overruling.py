@@ -16,7 +16,10 @@ from spd.speculation.tree import Node
 
 @dataclass
 class Overruling(Review):
-    """For chains only. The verdicts after a kept draft stay valid, because the target made them behind that draft."""
+    """Lets an arbiter keep drafts that differ from the target's tokens. It works only for chains of drafts.
+
+    The verdicts after a kept draft stay valid, because the target computed them with that draft as its input.
+    """
 
     arbiter: Arbiter
 
@@ -25,7 +28,8 @@ class Overruling(Review):
         drafts = to_device([[next(iter(node.children), 0)] for node in nodes], torch.int64, logits)
 
         def receive(logprobs: list[float]) -> None:
-            self._next_logprobs = dict(zip(nodes, logprobs, strict=True))  # of the draft that follows each node
+            # For each node, this is the target's log-probability of the draft that follows it.
+            self._next_logprobs = dict(zip(nodes, logprobs, strict=True))
 
         readback.later((logits.gather(1, drafts).double() - logsumexp)[:, 0], receive)
 
@@ -33,7 +37,8 @@ class Overruling(Review):
         rounds, chains = [], []
         for tree, pairs in groupby(verified, itemgetter(0)):
             nodes = [node for _, node in pairs]
-            drafts, chain = [node.token for node in nodes[1:]], [verdicts[node] for node in nodes[:-1]]
+            drafts = [node.token for node in nodes[1:]]
+            chain = [verdicts[node] for node in nodes[:-1]]
             choices = [verdict.token for verdict in chain]
             if drafts != choices:
                 rounds.append(Round(tree, drafts, choices, [self._next_logprobs[node] for node in nodes[:-1]]))
@@ -41,4 +46,6 @@ class Overruling(Review):
         for each, chain, kept in zip(rounds, chains, self.arbiter.arbitrate(rounds), strict=True):
             for draft, logprob, verdict, keep in zip(each.drafts, each.logprobs, chain, kept, strict=True):
                 if keep and draft != verdict.token:
-                    verdict.token, verdict.logprob, verdict.overruled = draft, logprob, True
+                    verdict.token = draft
+                    verdict.logprob = logprob
+                    verdict.overruled = True

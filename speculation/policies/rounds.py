@@ -1,4 +1,4 @@
-"""Draft, then verify: a request sends one block of drafts behind its root, and waits for the verdict."""
+"""Draft, then verify: in each round, a sequence sends its root and one block of drafts, and waits for the result."""
 
 import logging
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ def round_width(settings: SpeculationConfig, default: int) -> int:
 
 
 class Rounds(Policy):
-    """The requests travel in as many groups as there are stages."""
+    """Splits the running sequences into one group per stage, and sends one group in each packet."""
 
     drafts = True
 
@@ -37,14 +37,16 @@ class Rounds(Policy):
         arbiter: Arbiter | None = None,
         extra_rows: ExtraRowSource | None = None,
     ) -> None:
-        """`drafter` must have a BlockDrafter's `blocks`."""
+        """`drafter` must have a `blocks` method like that of `BlockDrafter`."""
         super().__init__(drafter, stages, max_rows)
-        if getattr(drafter, "arbitrates", False):  # as first released, a drafter could be its own arbiter
+        # For backward compatibility, a drafter that sets `arbitrates` acts as its own arbiter.
+        if getattr(drafter, "arbitrates", False):
             arbiter = cast(Arbiter, drafter)
         self.arbiter, self.extra_rows = arbiter, extra_rows
         self.review = Overruling(arbiter) if arbiter else None
         self.width, self.groups = width, stages
-        self._queue: dict[Tree, None] = {}  # trees that wait for a round, longest first
+        # An ordered set of the trees that are waiting for a round, longest wait first.
+        self._queue: dict[Tree, None] = {}
         self._turn = 0
 
     def pick(self, ready: list[Tree], running: int) -> list[Tree]:
@@ -86,6 +88,9 @@ class Rounds(Policy):
         return taken
 
     def _share(self, running: int) -> int:
-        """The next group's size. Any `groups` in a row add up to `running`, and differ by one at most."""
+        """Returns the next group's size.
+
+        Any `groups` consecutive sizes differ by at most one, and add up to `running` if that is at least `groups`.
+        """
         self._turn = (self._turn + 1) % self.groups
         return max(1, (running + self._turn) // self.groups)

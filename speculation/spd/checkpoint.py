@@ -1,4 +1,4 @@
-"""Stored heads: our safetensors format, and the SPD authors' version 11."""
+"""Loads and saves SPD heads. It reads our safetensors format and version 11 of the SPD authors' format."""
 
 import pickle
 from dataclasses import dataclass, field, replace
@@ -16,21 +16,24 @@ from spd.stages.spec import ModelSpec
 
 @dataclass
 class HeadConfig:
-    target: str  # the name of the model that it was trained for
-    target_shape: dict[str, int]  # ModelSpec fields
-    anchors: list[int]  # levels that it reads, from 0 (the embedding)
+    target: str  # The name of the model that the head was trained for.
+    target_shape: dict[str, int]  # The values of some of that model's ModelSpec fields.
+    anchors: list[int]  # The depths whose hidden states the head reads, starting with 0 (the embedding).
     layers: int
     intermediate_size: int
-    target_digest: str | None = None  # see `target_digest`
-    # "parent": one map over a row's normalised features and its parent's; the LM head is the target's.
-    # "type": the authors' map per depth over raw features, with an LM head of its own.
+    target_digest: str | None = None  # See `target_digest` in speculation/stored.py.
+    # "parent": one projection reads a row's and its parent's normalised features, and the LM head is the target's.
+    # "type" (the authors'): each row type has a projection of the raw features, and the head has its own LM head.
     aggregation: str = "parent"
-    window: int = 0  # how far back it attends; 0: no limit
-    split: list[int] | None = None  # the stages that it was trained for, if it was for one split only
-    training: dict[str, Any] = field(default_factory=dict)  # for the record
+    window: int = 0  # The size of the sliding attention window, or 0 for no limit.
+    split: list[int] | None = None  # The layers per stage, if the head was trained for only one split.
+    training: dict[str, Any] = field(default_factory=dict)  # A record of how the head was trained.
 
     def layer_spec(self, spec: ModelSpec) -> ModelSpec:
-        """The head's layers are dense Qwen3 layers of the target's width. The authors' keep its quirks."""
+        """Returns the spec of the head's layers, which are dense Qwen3 layers of the target's width.
+
+        The authors' heads also inherit the target's attention bias, attention gate and norm offset.
+        """
         spec = replace(spec, qk_norm=True, mlp_bias=False, intermediate_size=self.intermediate_size)
         if self.aggregation == "type":
             return replace(spec, qkv_bias=spec.output_bias)
@@ -45,11 +48,11 @@ class StoredHead:
     origin: str
     config: HeadConfig
     tensors: dict[str, Tensor]
-    token_ids: Tensor  # the draft vocabulary, ascending
+    token_ids: Tensor  # The token ids of the draft vocabulary, in ascending order.
 
     @property
     def parameters(self) -> int:
-        """Those that a pass reads."""
+        """The number of parameters that one pass reads, including any rows borrowed from the target's LM head."""
         borrowed = 0 if "lm_head.weight" in self.tensors else self.config.target_shape["hidden_size"]
         return sum(x.numel() for x in self.tensors.values()) + borrowed * len(self.token_ids)
 
@@ -85,7 +88,8 @@ def _load_authors(path: Path, spec: ModelSpec, origin: str) -> StoredHead:
                 f"{origin} is an SPD checkpoint of version {version}, which is "
                 f"{reasons.get(version, 'unknown to us')}. Use one of version 11."
             )
-        stages, total = raw["num_stages"], spec.num_layers
+        stages = raw["num_stages"]
+        total = spec.num_layers
         vocabulary, hidden = tensors["lm_head.weight"].shape
         intermediate = tensors["spec_layers.0.mlp.up_proj.weight"].shape[0]
     except InputError:
@@ -114,6 +118,5 @@ def _load_authors(path: Path, spec: ModelSpec, origin: str) -> StoredHead:
         aggregation="type",
         split=split,
     )
-    return StoredHead(
-        origin, config, tensors, torch.tensor(sorted(set(raw.get("draft_token_ids") or range(vocabulary))))
-    )
+    token_ids = sorted(set(raw.get("draft_token_ids") or range(vocabulary)))
+    return StoredHead(origin, config, tensors, torch.tensor(token_ids))

@@ -1,4 +1,4 @@
-"""Feeds the head with what each token in flight has reached, and turns its logits into guesses."""
+"""Feeds the head the hidden states that each token in flight has so far, and turns its logits into guesses."""
 
 from collections.abc import Sequence
 
@@ -22,14 +22,18 @@ class SpdDrafter(Drafter):
         self, stored: StoredHead, target: Target, size: CacheSize, row_numbers: int, candidates: int, ratio_rule: bool
     ) -> None:
         self.taps = stored.config.anchors[1:]
-        # After the rows in flight, each request has a row for its newest finished token: the next one's parent.
+        # The feature buffer has a row for each row number, and then one row per sequence. The latter keeps the
+        # sequence's newest finished token, which the next token needs as its parent.
         self.head = Head(stored, target, size, row_numbers + size.states)
         self._kept_rows = row_numbers
-        self._types = np.zeros(row_numbers, np.int64)  # by row number; row 0 stands for any unsent row
+        # The type of each row, indexed by row number. Row 0 stands for any row that has not been sent.
+        self._types = np.zeros(row_numbers, np.int64)
         self._backend, self._vocab_size = target.backend, target.spec.vocab_size
-        # After a rest, the head takes up a request as if its text began there.
+        # For each tree, the position after the last row that `rest` discarded. The head has no KV entries for such
+        # rows, so it treats the sequence as if it began at this position.
         self._origins: dict[Tree, int] = {}
-        self._candidates, self._ratio_rule = min(candidates, len(stored.token_ids)), ratio_rule
+        self._candidates = min(candidates, len(stored.token_ids))
+        self._ratio_rule = ratio_rule
 
     def sent(self, rows: slice) -> None:
         self._types[rows] = 0
@@ -56,20 +60,27 @@ class SpdDrafter(Drafter):
             self._rank(logits, wanted, readback)
 
     def logits(self, trees: Sequence[Tree], wanted: Wanted) -> Tensor | None:
-        """One pass over the newly finished rows and the paths to `wanted`: -> [wanted, draft vocabulary]"""
+        """Runs the head once over the newly finished rows and the paths to the `wanted` nodes.
+
+        Returns [wanted, draft vocabulary], or None if no node is wanted.
+        """
         paths: dict[Tree, dict[Node, None]] = {tree: {} for tree in trees if tree.finished}
         for tree, node in wanted:
             paths.setdefault(tree, {}).update(dict.fromkeys([tree.root, *tree.path(node)]))
         if not paths:
             return None
 
-        builder, sources, kept, deepest = PacketBuilder(), [], [], len(self.taps)
+        builder = PacketBuilder()
+        sources = []
+        kept = []
+        deepest = len(self.taps)
         index: dict[Node, int] = {}
         for tree, nodes in paths.items():
             builder.begin_segment(tree.blocks, tree.state, 0)
             origin = self._origins.get(tree, 0)
             first = tree.finished[0][0] if tree.finished else tree.root.position
-            parent = (tree.tokens[first - 1], self._kept_rows + tree.state, deepest if first > origin else -1)
+            parent_type = deepest if first > origin else -1
+            parent = (tree.tokens[first - 1], self._kept_rows + tree.state, parent_type)
             for position, row in tree.finished:
                 builder.add_row(0, position - origin, tree.home(position - origin))
                 sources.append(((tree.tokens[position], row, deepest), parent))
@@ -92,8 +103,11 @@ class SpdDrafter(Drafter):
         return logits[: len(wanted)] if wanted else None
 
     def _rank(self, logits: Tensor, wanted: Wanted, readback: Readback) -> None:
-        token_ids, draws = self.head.token_ids, [tree.draw_after(node) for tree, node in wanted]
-        kernels, scores, distributions = self._backend.sampler, logits.to(self._backend.precise_dtype), None
+        token_ids = self.head.token_ids
+        draws = [tree.draw_after(node) for tree, node in wanted]
+        kernels = self._backend.sampler
+        scores = logits.to(self._backend.precise_dtype)
+        distributions = None
         if any(draw.sampler.temperature for draw in draws):
             scores = filtered(scores, draws, kernels)
             if self._ratio_rule:

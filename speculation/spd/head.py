@@ -1,8 +1,8 @@
-"""The SPD head as it runs while decoding.
+"""The SPD head as it runs during decoding.
 
-A row's *type* is the index of the deepest anchor that its token has passed. The head's cache uses the
-target's slots: rows in flight are computed again on every pass, and a row's last visit, when it has
-passed every anchor, leaves the entry that stays.
+An *anchor* is a depth of the target whose hidden state the head reads. A row's *type* is the index of the deepest
+anchor that its token has passed. The head's KV cache uses the same slots as the target's. Rows in flight are recomputed
+on every pass; a row's last pass, after it has passed every anchor, writes its permanent KV entry.
 """
 
 import torch
@@ -20,9 +20,12 @@ from spd.stages.packet import CacheSize
 
 class Head:
     def __init__(self, stored: StoredHead, target: Target, size: CacheSize, feature_rows: int) -> None:
-        backend, config, hidden = target.backend, stored.config, target.spec.hidden_size
+        backend = target.backend
+        config = stored.config
+        hidden = target.spec.hidden_size
         load = Loader(backend, config.layer_spec(target.spec), MemoryWeights(stored.origin, stored.tensors))
-        anchors, vocabulary = len(config.anchors), len(stored.token_ids)
+        anchors = len(config.anchors)
+        vocabulary = len(stored.token_ids)
         self.token_ids = stored.token_ids.to(backend.device)
         self._by_type = config.aggregation == "type"
         if self._by_type:
@@ -40,15 +43,15 @@ class Head:
 
         self._embedding = target.embedding
         self._anchors = torch.arange(anchors, device=backend.device)[:, None]
-        # By row number. Anchor 0 is not stored: it is the token's embedding.
+        # The tapped hidden states, indexed by row number. Anchor 0 is not stored, because it is the token's embedding.
         self.features = backend.zeros(feature_rows, anchors - 1, hidden, dtype=backend.activation_dtype)
         cache = backend.cache(load.spec, config.layers, size.blocks)
-        # A pass may take every row in flight, and one packet's finished rows.
+        # One pass may include every row in flight, plus the finished rows of one packet.
         most_rows = min(feature_rows, size.max_rows + size.states * size.lookahead)
         self.run = Runner(backend, cache, size, self._compute, self._shapes, most_rows=most_rows)
 
     def _shapes(self, rows: int) -> Shapes:
-        # sources: the token, row number and type of each row, and then of its parent (type -1: none).
+        # "sources" holds (token, row number, type) for each row and then for its parent. Type -1 means no parent.
         return {"sources": (rows, 2, 3), "wanted": (rows,)}
 
     def _aggregate(self, sources: Tensor) -> Tensor:
@@ -61,7 +64,7 @@ class Head:
         return self._aggregators[0](features.masked_fill_(self._anchors > types[..., None, None], 0).flatten(1))
 
     def _compute(self, view: View, inputs: dict[str, Tensor]) -> Tensor:
-        """-> [wanted rows, draft vocabulary]"""
+        """Returns the logits of the wanted rows: [wanted rows, draft vocabulary]."""
         x = self._aggregate(inputs["sources"])
         for attention, mlp in self._layers[:-1]:
             x = mlp(attention(x, view))

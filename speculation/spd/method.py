@@ -1,4 +1,4 @@
-"""`speculation=spd`: trees that grow in flight from the guesses of a head."""
+"""`speculation=spd`: an SPD head's guesses extend each sequence's tree of drafts while earlier drafts are in flight."""
 
 import logging
 from collections.abc import Sequence
@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-WIDEST = {"cpu": 6, "cuda": 16}  # when the width is tuned
+WIDEST = {"cpu": 6, "cuda": 16}  # The upper limit on the width when it is tuned.
 
 
 def find_head(setup: MethodSetup) -> StoredHead | None:
-    """The head that the settings name, or else the bundled one if it fits the target."""
+    """Returns the head that the settings name, or else the bundled head that fits the target, if there is one."""
     target = setup.source, setup.spec, setup.read_weights
     return load_head(setup.settings.head, *target) if setup.settings.head else bundled_head(*target)
 
@@ -30,7 +30,7 @@ def find_head(setup: MethodSetup) -> StoredHead | None:
 class SpdMethod(Method):
     reads: ClassVar[tuple[str, ...]] = ("head", "passes", "rule")
 
-    head: StoredHead | None = None  # only a subclass that has other guesses can do without
+    head: StoredHead | None = None  # This may be None only in a subclass that has another source of guesses.
 
     @classmethod
     def from_settings(cls, setup: MethodSetup) -> Method:
@@ -43,16 +43,17 @@ class SpdMethod(Method):
 
     @classmethod
     def with_head(cls, name: str, head: StoredHead | None, setup: MethodSetup) -> Self:
-        settings, ratio = setup.settings, setup.settings.rule == "ratio"
+        settings = setup.settings
+        ratio = setup.settings.rule == "ratio"
         if ratio and (settings.width or 1) > 1:
             raise InputError(
                 "speculation.rule=ratio judges one draft at a time. Use speculation.width=1, or the seeded rule."
             )
-        # A tuned width follows the clock, and under the ratio rule the text would follow it too.
+        # A tuned width depends on measured times. Under the ratio rule the output would then depend on them too.
         width = settings.width or (1 if ratio else WIDEST[setup.device])
         if setup.stages == 1 and width == 1:
             log.warning("One stage at width 1 has no room for a draft. Use more stages, or a larger speculation.width.")
-        # On several GPUs, a pass after each verification would leave all of them waiting.
+        # On several GPUs, running the head between verifying and sending would leave all of them idle meanwhile.
         pass_pays = head is not None and width > 1 and (setup.device == "cpu" or setup.stages == 1)
         return cls(
             name=name,
@@ -74,7 +75,7 @@ class SpdMethod(Method):
         return self.head_drafter(context, MOST_GUESSES if self.siblings else 1)
 
     def head_drafter(self, context: DriverContext, guesses: int) -> Drafter:
-        """Gives so many guesses after each node. Without a head, it gives none."""
+        """Returns a drafter that makes up to `guesses` guesses after each node. Without a head, it never guesses."""
         if self.head is None:
             return Drafter()
         return SpdDrafter(self.head, context.target, context.size, context.row_numbers, guesses, self.rule == "ratio")

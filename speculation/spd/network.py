@@ -1,8 +1,8 @@
-"""The SPD head as it is trained: all positions at once, each seeing what it would see while decoding.
+"""The SPD head as it is trained: all positions at once, each seeing what it would see during decoding.
 
-A *view* gives the types of the rows in flight, newest first; every older row is finished. Under one
-view, the row that is d places behind the newest is the same function of its position whichever
-position is newest. So the layers run on one block of rows per place, and one of finished rows.
+A *view* lists the types of the rows in flight, newest first; every older row is finished. Under a given view, a row's
+value depends only on its position and on how many places it is behind the newest row. So the layers run on one block of
+rows for each place in the view, and on one block of finished rows. Each block covers all positions.
 """
 
 from collections.abc import Sequence
@@ -24,21 +24,24 @@ def _linear(inputs: int, outputs: int) -> nn.Linear:
 
 
 def _earlier(x: Tensor, steps: int, start: int, stop: int) -> Tensor:
-    """x[start - steps : stop - steps], with zeros before the beginning."""
+    """Returns x[start - steps : stop - steps], with zeros for the indices below 0."""
     taken = x[max(0, start - steps) : max(0, stop - steps)]
     return torch.cat([x.new_zeros(stop - start - len(taken), *x.shape[1:]), taken])
 
 
 def attend(q: Tensor, first: int, keys: Sequence[Tensor], values: Sequence[Tensor], window: int) -> Tensor:
-    """q: [queries, heads, dim], from position `first` on. Each block: [length, kv heads, dim].
+    """Computes windowed causal attention in which the distance to a key decides which block it comes from.
 
-    The key d positions back comes from block d, or from the last block if there is none. Queries go in
-    chunks, each against its own window, so memory is linear in the length.
+    `q` is [queries, heads, dim], from position `first` on. Each key or value block is [length, kv heads, dim]. The key
+    d positions back comes from block d, or from the last block if there is no block d. Queries are processed in chunks,
+    each against its own window, so memory is linear in the length.
     """
-    near, outputs = len(keys) - 1, []
+    near = len(keys) - 1
+    outputs = []
     for start in range(first, first + len(q), QUERY_CHUNK):
         chunk = q[start - first : start - first + QUERY_CHUNK].unflatten(1, (keys[0].shape[1], -1))
-        stop, oldest = start + len(chunk), max(0, start - window + 1)
+        stop = start + len(chunk)
+        oldest = max(0, start - window + 1)
         positions = torch.arange(start, stop, device=q.device)[:, None]
         distance = positions - torch.arange(oldest, stop, device=q.device)
         visible = torch.cat(
@@ -57,12 +60,14 @@ def attend(q: Tensor, first: int, keys: Sequence[Tensor], values: Sequence[Tenso
 
 
 class Layer(nn.Module):
-    """Its parameters have the names that `stages.layers` loads."""
+    """One decoder layer of the head. Its parameters have the names that `stages.layers` loads."""
 
     def __init__(self, spec: ModelSpec, window: int) -> None:
         super().__init__()
         self.spec, self.window = spec, window
-        hidden, queries, keys = spec.hidden_size, spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        hidden = spec.hidden_size
+        queries = spec.heads * spec.head_dim
+        keys = spec.kv_heads * spec.head_dim
         self.input_layernorm, self.post_attention_layernorm = (nn.RMSNorm(hidden, spec.eps) for _ in range(2))
         self.self_attn = nn.ModuleDict(
             {"q_proj": _linear(hidden, queries), "o_proj": _linear(queries, hidden)}
@@ -75,7 +80,7 @@ class Layer(nn.Module):
         )
 
     def forward(self, blocks: list[Tensor], cos: Tensor, sin: Tensor, places: int, first: int) -> list[Tensor]:
-        """Computes the newest `places` blocks, from position `first` on."""
+        """Returns the outputs for the first `places` blocks (the newest rows), from position `first` on."""
         attention, mlp, dim = self.self_attn, self.mlp, self.spec.head_dim
         normed = [self.input_layernorm(x) for x in blocks]
         keys = [rotate(attention["k_norm"](attention["k_proj"](x).unflatten(1, (-1, dim))), cos, sin) for x in normed]
@@ -96,23 +101,25 @@ class Network(nn.Module):
     def __init__(self, config: HeadConfig, target: ModelSpec, final_norm: Tensor) -> None:
         super().__init__()
         self.spec = spec = config.layer_spec(target)
-        # One map per anchor for the row's own features, then one for its parent's; `export` joins them.
+        # There is one projection per anchor for the row's own features, and then one per anchor for its parent's.
+        # `export` concatenates them into a single matrix.
         self.maps = nn.ModuleList(_linear(spec.hidden_size, spec.hidden_size) for _ in range(2 * len(config.anchors)))
         self.spec_layers = nn.ModuleList(Layer(spec, config.window) for _ in range(config.layers))
         self.norm = nn.RMSNorm(spec.hidden_size, spec.eps)
-        # The target's own scale would start the head off far too sure of itself.
+        # With the full scale of the target's final norm, the untrained head would be far too confident.
         self.register_buffer("output_scale", 0.3 * final_norm, persistent=False)
         self.register_buffer("frequencies", torch.tensor(spec.rotary_frequencies), persistent=False)
         with torch.no_grad():
             for weight in list(self.maps.parameters())[1:]:
-                weight.mul_(0.3)  # the token itself leads
+                weight.mul_(0.3)  # This lets the token's own embedding dominate at first.
 
     def forward(self, features: Tensor, count: int, view: Sequence[int]) -> Tensor:
-        """One sequence, [length, anchors, hidden] -> its last `count` rows, ready for the target's LM head."""
+        """Maps one sequence's features, [length, anchors, hidden], to LM head inputs for its last `count` rows."""
         length, anchors, _ = features.shape
         types = [*view, anchors - 1, anchors - 1]
         mapped = [linear(features[:, index % anchors]) for index, linear in enumerate(self.maps)]
-        own, parent = list(accumulate(mapped[:anchors])), list(accumulate(mapped[anchors:]))
+        own = list(accumulate(mapped[:anchors]))
+        parent = list(accumulate(mapped[anchors:]))
         blocks = [own[mine] + _earlier(parent[theirs], 1, 0, length) for mine, theirs in pairwise(types)]
         positions = torch.arange(length, device=features.device)
         cos, sin = turns(positions, self.frequencies, self.spec.rotary_scale, features.dtype)
@@ -122,7 +129,7 @@ class Network(nn.Module):
         return self.norm(last(blocks, cos, sin, 1, length - count)[0]) * self.output_scale
 
     def export(self) -> dict[str, Tensor]:
-        """The tensors that `head.Head` loads."""
+        """Returns the tensors that `head.Head` loads."""
         tensors = {name: x for name, x in self.state_dict().items() if not name.startswith("maps.")}
         tensors["aggregator.weight"] = torch.cat(list(self.maps.parameters()), 1).detach()
         tensors["norm.weight"] = tensors["norm.weight"] * self.output_scale

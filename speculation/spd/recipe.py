@@ -32,8 +32,10 @@ class HeadRecipe(CorpusRecipe):
     settings: HeadSettings
 
     def __init__(self, config: Config, setup: MethodSetup) -> None:
-        self._setup, spec = setup, setup.spec
-        self.settings, total = settings_for(HeadSettings, config, ()), spec.num_layers
+        self._setup = setup
+        spec = setup.spec
+        self.settings = settings_for(HeadSettings, config, ())
+        total = spec.num_layers
         anchors = self.settings.anchors or [round(total * share) for share in (1 / 8, 1 / 4, 1 / 2, 2 / 3)]
         if not all(0 <= anchor <= total for anchor in anchors):
             raise InputError(f"train.anchors must lie between 0 and the model's {total} layers, not {anchors}.")
@@ -44,7 +46,8 @@ class HeadRecipe(CorpusRecipe):
             anchors=self.levels,
             layers=self.settings.layers,
             intermediate_size=self._setup.spec.intermediate_size or 3 * self._setup.spec.hidden_size,
-            window=max(LEAST_WINDOW, 2 * self.settings.answer_tokens),  # it has never seen a longer distance
+            # The window is limited because the head does not see longer distances in training.
+            window=max(LEAST_WINDOW, 2 * self.settings.answer_tokens),
             **record,
         )
         return HeadTrainer(config, self._setup.spec, *lesson)

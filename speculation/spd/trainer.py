@@ -18,24 +18,29 @@ from spd.speculation.training.muon import Muon
 from spd.stages.partition import balanced_split
 from spd.stages.spec import ModelSpec
 
-STAGE_COUNTS = (2, 2, 3, 4, 8)  # the pipelines that a head learns, in these proportions
+STAGE_COUNTS = (2, 2, 3, 4, 8)  # Training samples its pipeline depths from this list, so 2 is twice as likely.
 WEIGHT_DECAY = 0.05
 
 
 def likely_splits(spec: ModelSpec) -> list[list[int]]:
     costs = spec.layer_costs
-    last_stage = spec.embedding_parameters + 3 * costs[-1]  # the LM head, and about a head's worth
+    # The last stage also runs the LM head and the SPD head, which is estimated at three layers.
+    last_stage = spec.embedding_parameters + 3 * costs[-1]
     counts = [min(stages, spec.num_layers) for stages in STAGE_COUNTS]
     return [balanced_split(costs, [0] * (stages - 1) + [last_stage]) for stages in counts]
 
 
 def depth_types(anchors: Sequence[int], split: Sequence[int]) -> list[int]:
-    """The type of a row that has finished 0, 1, ... n - 1 stages."""
+    """Returns the type of a row that has finished 0, 1, ... n - 1 of the n stages in `split`."""
     return [bisect_right(anchors, level) - 1 for level in [0, *accumulate(split[:-1])]]
 
 
 def random_view(choose: random.Random, anchors: Sequence[int], splits: Sequence[Sequence[int]]) -> list[int]:
-    """A pipeline that is filling or full, with a short chain of rows in each packet. Misses keep most views short."""
+    """Samples the types of the rows in flight, newest first; see `network.py`.
+
+    It simulates a pipeline that is filling or full, with a short chain of rows in each packet. Most views are short,
+    because in decoding each rejected draft empties the pipeline.
+    """
     types = depth_types(anchors, choose.choice(splits))
     view = [0]
     for depth, row_type in enumerate(types):
@@ -66,7 +71,10 @@ class HeadTrainer(Fitting):
         ]
 
     def _logits(self, index: int, count: int, view: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """The head's and the teacher's, for an example's last `count` tokens: 2 x [count, draft vocabulary]."""
+        """Returns the head's and the teacher's logits for an example's last `count` tokens.
+
+        Each is [count, draft vocabulary].
+        """
         features = self._corpus[index].features.to(self._device).float()
         with torch.autocast("cuda", torch.bfloat16, enabled=features.is_cuda):
             logits = self.network(features, count, view) @ self._teacher.lm_head.T
@@ -81,7 +89,7 @@ class HeadTrainer(Fitting):
 
     @torch.no_grad()
     def held_out_acceptance(self) -> float | None:
-        """Half just after a miss, and half in a full pipeline of two stages."""
+        """Measures half of the examples as if just after a rejection, and half in a full pipeline of two stages."""
         right = total = 0
         views = [[0], depth_types(self._config.anchors, self._splits[0])]
         for place, index in enumerate(self._held_out):

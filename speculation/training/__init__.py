@@ -1,1 +1,1 @@
-"""What the methods' trainings share. The engine runs them, through the recipes of `recipe.py`."""
+"""Training code that the methods share. The engine runs a training through the interfaces in `recipe.py`."""

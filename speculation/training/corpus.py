@@ -1,4 +1,4 @@
-"""Training text with the target's hidden states, recorded while the engine writes it."""
+"""Training text with the target's hidden states, recorded while the engine generates it."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,19 +20,20 @@ FEATURE_EPS = 1e-6
 
 
 class Example(NamedTuple):
-    tokens: Tensor  # [length + 1]: the last one was never run
+    tokens: Tensor  # [length + 1]. The last token was never run, so it has no features.
     features: Tensor  # [length, anchors, hidden], RMS-normalised
-    first_target: int  # the head learns to guess the tokens from here on
+    first_target: int  # The position of the answer's first token. The drafter learns to guess from here on.
 
 
 class Recorder(Drafter):
-    """A drafter that never guesses, and keeps the features of the token lists that it is told to follow."""
+    """A drafter that never guesses. It records the hidden states of the token lists that are passed to `follow`."""
 
     def __init__(self, taps: Sequence[int], target: Target, row_numbers: int) -> None:
         self.taps = taps
         self._embedding, self._upload = target.embedding, target.backend.upload
         self._in_flight = target.activations(row_numbers, len(taps))
-        self._followed: dict[int, list[Tensor]] = {}  # by the identity of the token list
+        # The recorded chunks of features, keyed by the `id` of the token list.
+        self._followed: dict[int, list[Tensor]] = {}
 
     def follow(self, tokens: list[int]) -> None:
         self._followed[id(tokens)] = []
@@ -50,7 +51,7 @@ class Recorder(Drafter):
     def release(self, tree: Tree) -> None:
         kept = self._followed.get(id(tree.tokens))
         if tree.finished and kept is not None:
-            if tree.finished[0][0] == 0:  # it may have been pre-empted, and be starting again
+            if tree.finished[0][0] == 0:  # A pre-empted sequence starts again from position 0.
                 kept.clear()
             tokens, rows = self._upload(np.array([(tree.tokens[at], row) for at, row in tree.finished]).T)
             features = torch.cat([self._embedding.rows(tokens)[:, None], self._in_flight[rows]], 1).float()
@@ -59,11 +60,11 @@ class Recorder(Drafter):
 
 
 class Corpus:
-    """Examples in numbered shards. Features stay on disk until a batch needs them."""
+    """Training examples, stored in numbered shards. Their features stay on disk until a batch needs them."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self.numbers: set[int] = set()  # of the prompts that have an example
+        self.numbers: set[int] = set()  # The numbers of the prompts that already have an example.
         self.tokens: list[Tensor] = []
         self.first_targets: list[int] = []
         self._places: list[tuple[Path, int]] = []
@@ -83,7 +84,10 @@ class Corpus:
         return self.tokens[index][self.first_targets[index] :]
 
     def commonest(self, vocab_size: int, size: int) -> Tensor:
-        """A draft vocabulary, ascending. Ties go to the lower id, which in most tokenizers is the commoner."""
+        """Returns the `size` most frequent answer tokens in ascending order, for use as a draft vocabulary.
+
+        Ties go to the lower id, which in most tokenizers is the more common token.
+        """
         counts = torch.cat([self.targets(index) for index in range(len(self))]).bincount(minlength=vocab_size)
         return counts.argsort(descending=True, stable=True)[:size].sort().values
 

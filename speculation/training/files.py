@@ -1,4 +1,4 @@
-"""Writing a file so that a crash leaves the old one or the new one."""
+"""Writes a file atomically, so that a crash leaves either the old file or the new one."""
 
 import os
 from collections.abc import Callable

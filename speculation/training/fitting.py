@@ -15,12 +15,13 @@ from spd.speculation.training.files import write_whole
 
 HELD_OUT_EVERY, MOST_HELD_OUT = 32, 48
 WARM_UP_STEPS, DECAY_SHARE = 10, 0.6
-TEACHER_TEMPERATURE = 0.7  # a draft passes only on the top token, so the tail matters less
+# A draft is accepted only if it is the top token, so the teacher is sharpened to give its tail less weight.
+TEACHER_TEMPERATURE = 0.7
 
 
 @dataclass
 class Teacher:
-    """The target's last step, for the draft vocabulary. A corpus's deepest feature is its input."""
+    """The target's final norm and LM head, cut to the draft vocabulary. It reads a corpus's deepest feature."""
 
     token_ids: Tensor
     lm_head: Tensor  # [draft vocabulary, hidden]
@@ -49,33 +50,39 @@ class Fitting(ABC):
         self._device = teacher.lm_head.device
         shortest = min(map(len, corpus.tokens))
         starts = torch.stack([tokens[:shortest] for tokens in corpus.tokens])
-        self._template = int((starts == starts[0]).all(0).cumprod(0).sum())
+        same_in_all = (starts == starts[0]).all(0)
+        self._template = int(same_in_all.cumprod(0).sum())  # The length of the prefix that all examples share.
         self._held_out = list(range(1, len(corpus), HELD_OUT_EVERY))[:MOST_HELD_OUT]
         self.batches = self._plan_batches()
         self.step = 0
 
     @abstractmethod
     def _losses(self, batch: list[int], choose: random.Random, mine: slice) -> Iterator[Tensor]:
-        """The parts of the batch's mean loss that come from `batch[mine]`."""
+        """Yields the terms of the batch's mean loss that come from this rank's examples, `batch[mine]`."""
 
     @abstractmethod
     def held_out_acceptance(self) -> float | None:
-        """How often the first draft is the target's own choice."""
+        """Returns how often the first draft equals the target's choice on the held-out examples."""
 
     @abstractmethod
     def save_weights(self, folder: Path, held_out_acceptance: float | None) -> None: ...
 
     def _guessed(self, index: int) -> int:
-        """Prompts teach too, since the teacher has its say at every position. Only the shared template does not."""
+        """Returns how many of an example's last tokens are trained on.
+
+        Prompt tokens count too, since the teacher gives a distribution at every position. Only the prefix that all
+        examples share (the chat template) is left out.
+        """
         return len(self._corpus.tokens[index]) - max(1, min(self._template, self._corpus.first_targets[index]))
 
     def _weight(self, index: int) -> int:
-        """How much of `batch_tokens` an example takes."""
+        """Returns how many tokens an example counts for, towards `batch_tokens`."""
         return self._guessed(index)
 
     def _plan_batches(self) -> list[list[int]]:
         examples = sorted(set(range(len(self._corpus))) - set(self._held_out))
-        choose, order = random.Random(self._schedule.seed), []
+        choose = random.Random(self._schedule.seed)
+        order = []
         for _ in range(ceil(self._schedule.epochs)):
             order += choose.sample(examples, len(examples))
         batches: list[list[int]] = []
@@ -89,17 +96,22 @@ class Fitting(ABC):
         return batches
 
     def train_step(self, rank: int = 0, ranks: int = 1, add_up: Callable[[Tensor], None] | None = None) -> float:
-        """Each rank takes a share of the batch, and `add_up` sums a tensor over the ranks. Returns the loss."""
+        """Runs one optimizer step and returns the loss.
+
+        Each rank takes a share of the batch, and `add_up` sums a tensor over the ranks in place.
+        """
         weights = list(self.network.parameters())
-        choose, loss = random.Random(f"{self._schedule.seed}/{self.step}"), torch.zeros(1, device=self._device)
+        choose = random.Random(f"{self._schedule.seed}/{self.step}")
+        loss = torch.zeros(1, device=self._device)
         for weight in weights:
             weight.grad = torch.zeros_like(weight)
         for share in self._losses(self.batches[self.step], choose, slice(rank, None, ranks)):
             share.backward()
             loss += share.detach()
-        for tensor in [loss, *(weight.grad for weight in weights)] if add_up else ():
-            assert add_up and tensor is not None
-            add_up(tensor)
+        if add_up:
+            for tensor in [loss, *(weight.grad for weight in weights)]:
+                assert tensor is not None
+                add_up(tensor)
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         remaining = 1 - self.step / len(self.batches)
         factor = min((self.step + 1) / WARM_UP_STEPS, 1.0, remaining / DECAY_SHARE)

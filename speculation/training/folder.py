@@ -16,8 +16,12 @@ SAVE_SECONDS = 60
 
 @contextmanager
 def claim(folder: Path, identity: dict[str, Any]) -> Iterator[Path]:
-    """Yields `folder`/work. The folder must be new, or this very training's, and nobody else may be using it."""
-    work, identity = folder / "work", {"version": WORK_VERSION} | identity
+    """Locks and yields `folder`/work.
+
+    The folder must be new or belong to a training with the same `identity`, and no other process may be using it.
+    """
+    work = folder / "work"
+    identity = {"version": WORK_VERSION} | identity
     record = work / "corpus.json"
     if record.exists():
         earlier = json.loads(record.read_text())

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-QUINTIC = (3.4445, -4.7750, 2.0315)  # pushes every singular value in (0, 1] towards 1
+# These coefficients define a Newton-Schulz step that pushes every singular value in (0, 1] towards 1.
+QUINTIC = (3.4445, -4.7750, 2.0315)
 ITERATIONS = 4
 
 
@@ -24,7 +25,7 @@ def orthogonalised(x: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """For matrices only, given singly or in groups."""
+    """Optimizes only 2-D weights, which may be given as a flat list or as parameter groups."""
 
     def __init__(self, matrices: Iterable[Any], lr: float, weight_decay: float, momentum: float = 0.9) -> None:
         super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})

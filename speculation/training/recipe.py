@@ -13,7 +13,7 @@ from spd.speculation.training.fitting import Fitting
 
 
 class Recipe(ABC):
-    settings: Any  # a dataclass of the `train` keys that it reads. It has at least `answer_tokens` and `seed`.
+    settings: Any  # A dataclass of the `train` keys that the recipe reads, including `answer_tokens` and `seed`.
 
     @abstractmethod
     def __init__(self, config: Config, setup: MethodSetup) -> None:
@@ -21,37 +21,41 @@ class Recipe(ABC):
 
 
 class CorpusRecipe(Recipe):
-    """The target writes a corpus, with its hidden states, and the drafter is then fitted to that."""
+    """The target generates a corpus, its hidden states are recorded, and the drafter is then trained on them."""
 
-    levels: list[int]  # the depths to record, from the embedding to the last layer
+    levels: list[int]  # The depths at which to record hidden states, from the embedding to the last layer.
 
     @abstractmethod
     def trainer(self, record: dict[str, Any], *lesson: Any) -> Fitting:
-        """`record` has the fields that all stored configs share, and `lesson` is what `Fitting` takes."""
+        """Builds the trainer.
+
+        `record` has the fields that all stored configs share. `lesson` is the arguments of `Fitting`: the teacher, the
+        corpus and the schedule.
+        """
 
 
 @dataclass
 class Problem:
     prompt: list[int]
-    settings: dict[str, Any]  # of sampling
+    settings: dict[str, Any]  # The sampling settings.
     answer: Any
 
 
 class Solver(Protocol):
-    """The engine, as far as a training on problems needs it."""
+    """The part of the engine's interface that a training on problems needs."""
 
     problems: list[Problem]
     eos_tokens: frozenset[int]
     device: torch.device
 
     def begin(self, problem: Problem, seed: int | None = None) -> list[int]:
-        """Queues the problem. Returns its prompt, in the very list that the answer will be appended to."""
+        """Queues the problem. Returns its prompt tokens, in the same list that the answer will be appended to."""
 
     def resume(self, problem: Problem, tokens: list[int]) -> list[int]:
-        """The same, from a prompt and the start of an answer. An answer that has ended is left as it is."""
+        """Like `begin`, but continues from a prompt and the start of an answer. A finished answer is left as it is."""
 
     def run(self) -> None:
-        """Finishes all that is queued."""
+        """Runs the engine until all queued problems are finished."""
 
     def is_right(self, problem: Problem, tokens: list[int]) -> bool: ...
 
@@ -63,8 +67,8 @@ class ProblemRecipe(Recipe):
 
     @abstractmethod
     def identity(self) -> dict[str, Any]:
-        """The recipe's own settings that must not change if a training is to resume."""
+        """Returns the recipe's own settings that must not change if a training is to resume."""
 
     @abstractmethod
     def train(self, solver: Solver, work: Path) -> None:
-        """Keeps its state in `work`, and leaves the weights in that folder's parent."""
+        """Runs the training. It keeps its state in `work`, and writes the weights to that folder's parent."""

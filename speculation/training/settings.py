@@ -1,6 +1,7 @@
 """Fills a recipe's own dataclass from the `train` settings.
 
-A saved state is named by a digest of that dataclass, so its name and the order of its fields must not change.
+The file name of a saved training state contains a digest of that dataclass, so the class's name and the order of its
+fields must not change.
 """
 
 from dataclasses import asdict, fields
@@ -17,8 +18,12 @@ S = TypeVar("S", bound=Any)
 
 
 def settings_for(kind: type[S], config: Config, speculation_keys: tuple[str, ...], reads_checker: bool = False) -> S:
-    """Also refuses what this training would not read. `speculation_keys` are those that it does."""
-    method, known = config.speculation.method, [field.name for field in fields(kind)]
+    """Builds a `kind` from the `train` settings, and raises InputError for any setting that this training ignores.
+
+    `speculation_keys` are the `speculation` settings that it does read.
+    """
+    method = config.speculation.method
+    known = [field.name for field in fields(kind)]
     if config.output is None:
         raise InputError("task=train needs output=, the folder to write the weights to.")
     given = {name: value for name, value in asdict(config.train).items() if value is not None}
