@@ -113,10 +113,10 @@ class LLM:
         system_prompt: str | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
     ) -> list[Result]:
-        """Results in the order of the prompts. Each prompt is text, token ids or chat messages.
+        """Returns results in the order of the prompts. Each prompt is text, token ids or chat messages.
 
-        One SamplingParams serves all prompts, with its seed mixed with each prompt's number from 1, as
-        in a job file. A list gives each prompt its own, and their seeds are used as they are.
+        A single SamplingParams applies to all prompts, and its seed is mixed with each prompt's number (from 1), as in
+        a job file. A list gives each prompt its own, and their seeds are used as they are.
         """
 
         def results() -> Generator[Any, None, None]:
@@ -148,7 +148,7 @@ class LLM:
         system_prompt: str | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
     ) -> Iterator[str]:
-        """The text that `generate` would give, in pieces. Any later call ends an unfinished stream."""
+        """Yields the text that `generate` would return, in pieces. Any later call ends an unfinished stream."""
 
         def pieces() -> Generator[str, None, None]:
             style, maker = Style(chat, system_prompt, chat_template_kwargs or {}), self.pipeline.maker
@@ -160,7 +160,7 @@ class LLM:
         return self._on_every_rank(pieces)
 
     def report(self) -> dict[str, Any]:
-        """The figures of `report=`, for everything generated so far."""
+        """Returns the figures that `report=` would write, for everything generated so far."""
 
         def figures() -> Generator[Any, None, None]:
             yield make_report(self.pipeline, {})
@@ -169,7 +169,7 @@ class LLM:
         return report
 
     def _on_every_rank(self, produce: Callable[[], Generator[Any, None, None]]) -> Generator[Any, None, None]:
-        """Runs `produce` on the driver, while the other ranks serve it and get its values too."""
+        """Runs `produce` on the driver. Under torchrun, the other ranks run their stages and yield the same values."""
         if self.pipeline.closed:
             raise RuntimeError("This LLM is closed. Make a new one.")
         self._end_stream()
@@ -201,7 +201,7 @@ class LLM:
                 if listening:
                     yield message["value"]
             except GeneratorExit:
-                listening = False  # the stage must run until the driver has stopped too
+                listening = False  # the caller has stopped reading, but this stage must run until the driver stops
 
     def _end_stream(self) -> None:
         if self._stream:

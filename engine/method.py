@@ -1,4 +1,7 @@
-"""`Method` and `Seat` as first released, for programs that subclass them. New code uses `speculation/method.py`."""
+"""Keeps the first release's `Method` and `Seat` (now `DriverContext`) for programs that still use them.
+
+New code uses `speculation/method.py`.
+"""
 
 from spd.speculation.drafter import Drafter
 from spd.speculation.lookup.method import AutoMethod

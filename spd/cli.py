@@ -1,4 +1,4 @@
-"""The command line: Hydra's overrides in, an exit code out."""
+"""The command line, which runs a task from Hydra overrides and turns the outcome into an exit code."""
 
 import logging
 import os
@@ -49,14 +49,16 @@ def main() -> None:
     store.store("schema", Config)
     for method in METHODS:  # `speculation=NAME` is a config group that sets `speculation.method`
         store.store(method, {"method": method}, group="speculation")
-    with tempfile.TemporaryDirectory() as scratch:  # a sweep always writes a file of its own
-        sys.argv[1:] = line.arguments + [f"hydra.sweep.dir='{scratch}'"] * line.multirun
+    # Hydra always writes a file for a sweep, so it gets a scratch folder
+    with tempfile.TemporaryDirectory() as scratch:
+        sweep_folder = [f"hydra.sweep.dir='{scratch}'"] if line.multirun else []
+        sys.argv[1:] = line.arguments + sweep_folder
         run_once()
     sys.exit(max(codes, default=0))
 
 
 def _run(raw: DictConfig, line: CommandLine) -> int:
-    """Returns only if another run can follow in this process."""
+    """Runs one task and returns its exit code. After an error it exits the process, since no other run can follow."""
     from spd.comm.transport import RankFailure
     from spd.engine.jobs.output import OutputError
     from spd.engine.runtime.group import Interrupted
@@ -65,7 +67,7 @@ def _run(raw: DictConfig, line: CommandLine) -> int:
 
     def interrupt(number: int, _: object) -> None:
         for each in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(each, signal.SIG_IGN)  # the way out is short, and must not be cut
+            signal.signal(each, signal.SIG_IGN)  # shut-down is quick, and a second signal must not interrupt it
         raise Interrupted(number)
 
     for number in (signal.SIGINT, signal.SIGTERM):

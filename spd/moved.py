@@ -1,4 +1,4 @@
-"""Keeps the old names of modules that have moved since a release: each imports as the new module itself."""
+"""Keeps the old import paths of modules that have moved since a release. Each is an alias of the new module."""
 
 import sys
 from importlib import import_module

@@ -40,8 +40,8 @@ class UsageError(ValueError):
 
 @dataclass
 class CommandLine:
-    arguments: list[str] = field(default_factory=list)  # for Hydra
-    literals: dict[str, str] = field(default_factory=dict)  # kept away from it
+    arguments: list[str] = field(default_factory=list)  # the arguments that are passed to Hydra
+    literals: dict[str, str] = field(default_factory=dict)  # text settings that bypass Hydra's parser
     multirun: bool = False
     own_configs: bool = False  # the user's folder may hold config groups that we do not know
 
@@ -60,7 +60,7 @@ class CommandLine:
                 flags += [argument, next(rest, "job")] if argument in FLAGS_WITH_VALUE else [argument]
             else:
                 overrides += line._override(argument)
-        line.arguments = flags + overrides  # Hydra wants the overrides in one run
+        line.arguments = flags + overrides  # Hydra needs the overrides to be contiguous
         return line
 
     def _override(self, argument: str) -> list[str]:
@@ -77,7 +77,7 @@ class CommandLine:
             self.literals[key] = _unquoted(value)
             return []
         if key.startswith("chat_template_kwargs"):
-            argument = f"++{argument}"  # any name is welcome there
+            argument = f"++{argument}"  # `++` lets Hydra add a key that the config does not have
         try:
             override = OverridesParser.create().parse_override(argument)
             if self.multirun or not override.is_sweep_override():
@@ -101,5 +101,5 @@ def _unquoted(value: str) -> str:
 
 
 def unescaped(text: str) -> str:
-    """A shell offers no handy way to type a newline into a stop string."""
+    """Expands backslash escapes, because a shell offers no handy way to type a newline into a stop string."""
     return re.sub(r"\\([ntr\\])", lambda match: ESCAPES[match[1]], text)

@@ -7,13 +7,13 @@ import torch
 from spd.stages.backends import native
 from spd.stages.backends.native.backend import huge_pages
 
-BYTES = 1 << 30  # far more than any cache
+BYTES = 1 << 30  # far larger than any CPU or GPU cache
 COPIES = 20
-STREAMS = (1, 2, 4, 8)  # a core reads several distant places at once faster than one
+STREAMS = (1, 2, 4, 8)  # a core gets more bandwidth from several distant streams than from one
 
 
 def read_bandwidth(device: torch.device, threads: int = 1) -> float:
-    """In bytes per second: the best that any of several ways reaches."""
+    """Returns the best read bandwidth, in bytes per second, over several ways of reading."""
     memory = huge_pages(BYTES).view(torch.float32) if device.type == "cpu" else torch.empty(BYTES // 4, device=device)
     memory.fill_(1)
     callers, best = torch.get_num_threads(), float("inf")
@@ -30,7 +30,7 @@ def read_bandwidth(device: torch.device, threads: int = 1) -> float:
 
 
 def copy_bandwidth(device: torch.device) -> float:
-    """Bytes read and written per second, in a run of copies that is long enough to hide the host's time."""
+    """Returns the bytes read and written per second, over enough copies to hide the host's overhead."""
     source, target = torch.ones(2, BYTES // 4, device=device)
     best = float("inf")
     for _ in range(3):

@@ -16,7 +16,7 @@ from spd.speculation.tree import Tree
 
 
 class Chain(Method):
-    """For wide ticks: the longest match's continuation, sent as one chain."""
+    """A baseline for wide ticks, which sends the continuation of the longest lookup match as one chain."""
 
     def drafter(self, context: DriverContext) -> Drafter:
         return BareLookup()

@@ -23,7 +23,7 @@ from spd.speculation.registry import METHODS, method_class
 from spd.stages.errors import InputError
 from spd.stages.spec import ModelSpec
 
-# The `speculation` settings that each of ours reads, and then every contender's options.
+# READS lists the `speculation` settings that each spd contender reads. OPTIONS lists every contender's options.
 READS = {name: ("width", *method_class(name).reads) for name in METHODS} | {"none": (), "chain": ("width",)}
 READS |= dict.fromkeys(("lockstep", "random"), ("width", "model"))
 OPTIONS = {name: ("stages", "dedicated_head", "max_batch", "threads", "target", *keys) for name, keys in READS.items()}
@@ -79,7 +79,7 @@ class Contender:
         return self.method not in LOSSY and "target" not in self.options
 
     def config(self, given: Config) -> Config:
-        """For one of ours: the benchmark's settings, as far as this method reads them, with its options on top."""
+        """Returns an spd contender's config: the benchmark's settings that its method reads, then its own options."""
         options, layout = self.options, given.pipeline
         settings = {key: options.get(key, getattr(given.speculation, key)) for key in READS[self.method]}
         if "head" not in options and given.speculation.method in {"flexdraft", "cospec"} - {self.method}:
@@ -107,7 +107,7 @@ class Contender:
 
     @contextmanager
     def start(self, config: Config, context: int) -> Iterator[Engine]:
-        """`context` is the longest that any request will be."""
+        """Loads the contender's engine. `context` is the length in tokens of the longest request."""
         if self.method == "transformers":
             yield Transformers(config, {"max_batch": config.max_batch or 1} | self.options)
         elif self.method == "llama.cpp":
@@ -135,5 +135,5 @@ class Ours:
             [request.result().token_ids for request in requests],
             stages=len(plan.split),
             threads=pipeline.rank.threads,
-            bytes_per_token=plain * weights * getattr(torch, plan.dtype).itemsize,
+            bytes_per_token=weights * getattr(torch, plan.dtype).itemsize if plain else 0,
         )

@@ -15,7 +15,7 @@ Rounds = list[dict[str, Outcome]]  # by round, and then by set
 
 
 def share_in_loops(outputs: list[list[int]]) -> float:
-    """Loops flatter any drafter that looks text up."""
+    """Returns the share of tokens that repeat an n-gram of their own output. Such loops favour lookup drafters."""
     looping = 0
     for tokens in outputs:
         seen, inside = set(), set[int]()
@@ -39,7 +39,11 @@ def outputs(rounds: Rounds) -> list[list[int]]:
 def compare(
     contenders: list[Contender], rounds: dict[str, Rounds], bandwidth: dict[int, float], repeated: bool
 ) -> dict[str, Any]:
-    """`bandwidth` is by threads. Rounds that repeat the prompts give medians; rounds that share them out are pooled."""
+    """Returns each contender's figures. `bandwidth` is keyed by thread count.
+
+    If every round `repeated` the same prompts, the figures are medians over the rounds. If the rounds divided the
+    prompts between them, their outcomes are pooled.
+    """
     reference = next((each for each in contenders if each.method == "none" and each.lossless), contenders[0])
     texts, results = outputs(rounds[reference.label]), dict[str, Any]()
     for contender in contenders:

@@ -29,7 +29,7 @@ from spd.stages.families import describe_model
 
 CHECKED_SHAPE, CHECKED_LAYERS = "llama-1b", 4  # a fault shows in any layer, and rounding grows with depth
 GOAL_SHAPE = "llama-8b"
-WEIGHTS_SHARE = 0.7  # of a card's memory; a larger shape loses layers until it fits
+WEIGHTS_SHARE = 0.7  # the share of GPU memory for weights; a larger shape loses layers until it fits
 FAILED, NOTHING_CHECKED = 1, 2
 
 Step = Callable[[], Any]
@@ -37,7 +37,7 @@ Outcome = tuple[str, Any]  # "ok" and the step's result, or "skipped" or "FAILED
 
 
 def attempt(step: Step, seconds: float = 0) -> Outcome:
-    """In this process, where nothing can limit its time."""
+    """Runs the step in this process. `seconds` is ignored, because only a separate process can be timed out."""
     try:
         return "ok", step()
     except Skipped as reason:
@@ -48,7 +48,7 @@ def attempt(step: Step, seconds: float = 0) -> Outcome:
 
 
 def _child(step: Step, results: Connection) -> None:
-    logging.getLogger("spd.engine.planning.plan").setLevel(logging.ERROR)  # that the weights are random is no news here
+    logging.getLogger("spd.engine.planning.plan").setLevel(logging.ERROR)  # hides the expected random-weights warning
     results.send(attempt(step))
 
 
@@ -73,8 +73,8 @@ def attempt_apart(step: Step, seconds: float) -> Outcome:
 @dataclass
 class GpuCheck:
     device: torch.device
-    memory: int  # of the card
-    shapes: dict[str, Shape]  # to time
+    memory: int  # the GPU's total memory, in bytes
+    shapes: dict[str, Shape]  # the shapes to time
     checked: Shape
     seconds: float
     workload: Workload = field(default_factory=Workload)
@@ -95,7 +95,7 @@ class GpuCheck:
         return 0 if "ok" in self.verdicts.values() else NOTHING_CHECKED
 
     def _step(self, name: str, step: Step, describe: Callable[[Any], str] = str, is_peer: bool = False) -> Any:
-        """The step's result, or None. A peer's failure is not ours, so it counts as skipped."""
+        """Runs a step, and returns its result or None. Another engine's failure counts as skipped, not as failed."""
         left = self._deadline - time.monotonic()
         verdict, result = self.attempt(step, left) if left > 0 else ("skipped", "out of time")
         self.verdicts[name] = "skipped" if is_peer and verdict == "FAILED" else verdict
@@ -133,7 +133,8 @@ class GpuCheck:
         measure("compiled transformers", "compiled transformers", timing.time_transformers, True)
         measure("vLLM", "vLLM", timing.time_vllm)
         if name == GOAL_SHAPE and (bandwidth := self._step("copy bandwidth", partial(copy_bandwidth, device), _rate)):
-            spec, bits = describe_model(shape), {"ok": True, "FAILED": False}.get(self.verdicts[same_bits])
+            spec = describe_model(shape)
+            bits = {"ok": True, "FAILED": False}.get(self.verdicts[same_bits])
             read = 2 * (sum(spec.layer_costs) + spec.embedding_parameters)
             print("\nGoals", *goals.judge(figures, workload, read, bandwidth, bits), sep="\n", flush=True)
 

@@ -1,4 +1,4 @@
-"""What a contender made of one set of prompts."""
+"""A contender's outputs and measurements for one set of prompts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,15 +12,15 @@ from spd.engine.requests.request import Request
 class Outcome:
     totals: Totals = field(default_factory=Totals)
     outputs: list[list[int]] = field(default_factory=list)
-    right: list[bool] = field(default_factory=list)  # for each line that has an answer
+    right: list[bool] = field(default_factory=list)  # the checker's result for each line that has an answer
     seconds: float = 0.0
-    stages: int = 0  # 0: not a pipeline
-    threads: int = 0  # that read the weights at one time
-    bytes_per_token: int = 0  # of weights, if each token reads them all once; else 0
+    stages: int = 0  # 0 for an engine that is not a pipeline
+    threads: int = 0  # how many threads read the weights at the same time
+    bytes_per_token: int = 0  # the size of the weights if each token reads them all exactly once, or else 0
     peak_memory: int = 0
 
     def add_peer_run(self, outputs: list[list[int]], times: Sequence[float]) -> None:
-        """`times`: at the start, at the first token and at the last."""
+        """Adds another engine's run. `times` has the start first, the first token second, and the end last."""
         totals = self.totals
         self.outputs += outputs
         totals.requests += len(outputs)

@@ -21,11 +21,11 @@ from spd.stages.errors import InputError
 from spd.stages.families import describe_model
 from spd.stages.loading.source import Source
 
-LLAMA_BATCH = 512  # its own default
+LLAMA_BATCH = 512  # llama.cpp's own default batch size
 
 
 class Transformers:
-    """`generate`, in one process on all the cores, or on one GPU."""
+    """Runs transformers' `generate` in one process, on all the cores or on one GPU."""
 
     def __init__(self, config: Config, options: dict[str, Any]) -> None:
         from transformers import AutoModelForCausalLM
@@ -104,7 +104,10 @@ def llama_cpp_engine(config: Config, options: dict[str, Any], context: int) -> I
 
 
 class LlamaCpp:
-    """Greedy, through the C interface: the Python class would add its sampler's time, and logits for the prompt."""
+    """Decodes greedily through llama.cpp's C interface.
+
+    The Python class would add the time of its own sampler, and of computing logits for the prompt.
+    """
 
     def __init__(self, api: Any, state: Any, vocab_size: int, threads: int, lookup: int) -> None:
         from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
@@ -128,7 +131,7 @@ class LlamaCpp:
         return outcome
 
     def _tokens(self, tokens: list[int]) -> Iterator[int]:
-        """The caller appends each to `tokens`."""
+        """Yields generated tokens without end. The caller must append each one to `tokens` before taking the next."""
         for start in range(0, len(tokens), LLAMA_BATCH):
             choices = self._decode(tokens[start : start + LLAMA_BATCH], start, 1)
         yield choices[0]
@@ -141,7 +144,7 @@ class LlamaCpp:
                     break
 
     def _decode(self, tokens: list[int], position: int, wanted: int) -> list[int]:
-        """Replaces the cache from `position` on. Returns the best token after each of the last `wanted`."""
+        """Runs `tokens` from `position` on, replacing the KV cache. Returns the argmax of the last `wanted` rows."""
         api, batch = self._api, self._batch
         api.llama_memory_seq_rm(api.llama_get_memory(self._state), 0, position, -1)
         batch.n_tokens = len(tokens)

@@ -1,4 +1,4 @@
-"""The engine's own cost per tick, and from it the speed-up to expect on more devices than there are here."""
+"""Measures the engine's overhead per tick, and projects the speed-up on more devices than are available."""
 
 import json
 import tempfile
@@ -22,7 +22,7 @@ TICKS, TRIES = 500, 5
 
 
 class Zeros(Drafter):
-    """Always right, on a model whose weights are all zero."""
+    """A drafter that always guesses token 0, which is always right for a model whose weights are all zero."""
 
     def guesses(self, tree: Tree, node: Node) -> list[Guess]:
         return [Guess(0, 1.0)]
@@ -34,9 +34,10 @@ class FullPipeline(Method):
 
 
 def tick_cost(stages: int, device: str) -> dict[str, float]:
-    """Seconds per tick, at width 1, when each stage is one layer of width 16: on the clock, and in the driver's CPU.
+    """Returns the wall-clock seconds and the driver's CPU seconds per tick, on a model that costs almost nothing.
 
-    The second is what remains when each rank has a core of its own.
+    Each stage is one layer of hidden size 16, and the speculation width is 1. The driver's CPU time is the overhead
+    that remains when each rank has a core of its own.
     """
     config, costs = llama_config(16, 16, stages, 1, 1, 16), []
     with tempfile.TemporaryDirectory() as folder:
@@ -56,9 +57,10 @@ def tick_cost(stages: int, device: str) -> dict[str, float]:
 def project(
     spec: ModelSpec, stages: int, acceptance: float, pass_seconds: float, head_parameters: int, overhead: float
 ) -> dict[str, Any]:
-    """SPD at width 1 against plain decoding, both on one device per stage. Time goes with the weights that are read.
+    """Projects the speed-up of SPD at width 1 over plain decoding, both with one device per stage.
 
-    `pass_seconds` is one token through the whole model, and `overhead` the engine's own seconds per tick.
+    Time is assumed to be proportional to the weights read. `pass_seconds` is the time for one token to pass through the
+    whole model, and `overhead` is the engine's own seconds per tick.
     """
     costs, last = spec.layer_costs, spec.embedding_parameters
     extras = [0] * (stages - 1) + [last + head_parameters]

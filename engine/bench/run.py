@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 DEFAULT_SAMPLING = {"temperature": 0.0, "max_tokens": 256, "seed": 0}
-PAPER = "spd/width:1"  # what is projected
+PAPER = "spd/width:1"  # the contender whose speed-up `bench.project` projects
 PLOT_TYPES = (".png", ".svg", ".pdf")
 
 
@@ -53,7 +53,7 @@ def bench(config: Config) -> int:
     sets, sampling = _read_sets(config), DEFAULT_SAMPLING | params.checked(config.sampling)
 
     rounds: dict[str, Rounds] = {label: [] for label in labels}
-    readings: dict[int, list[float]] = {}  # by threads
+    readings: dict[int, list[float]] = {}  # memory bandwidth readings, by thread count
     for number in range(settings.rounds):
         share = slice(None) if settings.repeat else slice(number, None, settings.rounds)
         if not (own := {name: lines[share] for name, lines in sets.items() if lines[share]}):
@@ -64,9 +64,8 @@ def bench(config: Config) -> int:
             first = next(iter(outcomes.values()))
             if first.bytes_per_token or contender is contenders[0]:
                 readings.setdefault(first.threads, []).append(read_bandwidth(device, first.threads))
-            speed = sum(x.totals.completion_tokens for x in outcomes.values()) / sum(
-                x.seconds for x in outcomes.values()
-            )
+            tokens = sum(outcome.totals.completion_tokens for outcome in outcomes.values())
+            speed = tokens / sum(outcome.seconds for outcome in outcomes.values())
             log.info("round %d, %s: %.1f tokens/s", number + 1, contender.label, speed)
 
     bandwidth = {threads: median(each) for threads, each in sorted(readings.items())}
@@ -83,7 +82,8 @@ def bench(config: Config) -> int:
     }
     print(table(results))
     speeds = ", ".join(
-        f"{each / 1e9:.1f} GB/s" + f" with threads={n}" * (device.type == "cpu") for n, each in bandwidth.items()
+        f"{each / 1e9:.1f} GB/s" + (f" with threads={threads}" if device.type == "cpu" else "")
+        for threads, each in bandwidth.items()
     )
     print(f"\nMemory reads at {speeds}.")
     print(f"{report['share_in_loops']:.1%} of the tokens lie in a repeated {LOOP_LENGTH}-gram of their own output.")
@@ -97,7 +97,7 @@ def bench(config: Config) -> int:
 
 
 def _check(config: Config, contenders: list[Contender], spec: ModelSpec) -> None:
-    """Before any time is spent."""
+    """Rejects bad settings before any contender runs."""
     settings, ours = config.bench, [each for each in contenders if each.method in READS]
     if (place := torchrun_place()) and place.size > 1:
         raise InputError("task=bench starts its own ranks. Run it without torchrun, with pipeline.stages=.")
@@ -123,7 +123,7 @@ def _check(config: Config, contenders: list[Contender], spec: ModelSpec) -> None
 
 
 def _read_sets(config: Config) -> dict[str, list[Line]]:
-    """`input` is a job file, or a folder with one for each set."""
+    """Reads the prompt sets. `input` is a job file, or a folder with one job file per set."""
     path, sets = Path(config.input or BUILT_IN), {}
     style = Style(config.chat, config.system_prompt, config.chat_template_kwargs)
     for each in sorted(path.glob("*.jsonl")) if path.is_dir() else [path]:

@@ -32,10 +32,10 @@ def aligned(rows: list[list[str]]) -> str:
 
 
 def table(results: dict[str, Any]) -> str:
-    """Columns that nobody fills are left out."""
+    """Formats the results as a table, leaving out the columns that no contender has a value for."""
     lines = []
     for label, result in results.items():
-        lines.append((label + " (lossy)" * (not result["lossless"]), result))
+        lines.append((label if result["lossless"] else f"{label} (lossy)", result))
         lines += [(f"  {name}", each) for name, each in result["sets"].items() if len(result["sets"]) > 1]
     shown = {title: column for title, column in COLUMNS.items() if any(x.get(column[0]) is not None for _, x in lines)}
     rows = [[name, *("" if x.get(key) is None else form(x[key]) for key, form in shown.values())] for name, x in lines]

@@ -16,11 +16,11 @@ COLOURS = {
     "draft": "tab:orange",
     "arbitrate": "tab:purple",
 }
-WINDOW_TICKS = 24  # of the first trace; all are drawn over the same time
+WINDOW_TICKS = 24  # counted in the first trace; every trace is drawn over that same duration
 
 
 def _typical_ticks(events: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The stretch that discards the median number of packets."""
+    """Returns the window of consecutive ticks that has the median number of discarded packets."""
     ticks = [event for event in events if event["name"] == "tick"]
     discards = sorted(event["ts"] for event in events if event["name"] == "discarded")
     windows = [ticks[first : first + WINDOW_TICKS] for first in range(max(1, len(ticks) - WINDOW_TICKS))]
@@ -33,7 +33,9 @@ def draw(picture: Path, traces: list[Path]) -> None:
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
-    figure, length, shown = Figure(figsize=(9, 0.5 + 1.3 * len(traces)), layout="constrained"), 0.0, set()
+    figure = Figure(figsize=(9, 0.5 + 1.3 * len(traces)), layout="constrained")
+    length = 0.0
+    shown = set()
     for axes, path in zip(figure.subplots(len(traces), sharex=True, squeeze=False)[:, 0], traces, strict=True):
         events = json.loads(path.read_text())["traceEvents"]
         window = _typical_ticks(events)

@@ -1,4 +1,4 @@
-"""One contender's turn in a round, in a process of its own: engines then share no threads, and no memory."""
+"""A trial is one contender's run in one round. It has its own process, so engines share no threads or memory."""
 
 import multiprocessing
 import time
@@ -83,7 +83,7 @@ class Trial:
             connection.send(InputError(f"{self.contender.label}: {error}"))
 
     def _peak_memory(self) -> int:
-        """On GPUs, what is in use on them. On CPUs, the sum of each rank's largest resident size."""
+        """Returns the bytes in use on all GPUs or, on CPUs, the sum of the ranks' peak resident sizes."""
         if choose_device(self.config) == "cuda":
             return sum(total - free for free, total in map(torch.cuda.mem_get_info, range(torch.cuda.device_count())))
         peaks = 0

@@ -1,1 +1,1 @@
-"""The tick: the engine, its scheduler and block manager, and the loops of the driver and the workers."""
+"""The code that runs every tick: the engine, the scheduler, the block manager, and the driver and worker loops."""

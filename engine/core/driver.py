@@ -1,4 +1,11 @@
-"""The loop of the last rank, which decides everything."""
+"""The loop of the last rank, the driver, which schedules, drafts, samples and verifies for the whole pipeline.
+
+A row is one token of one sequence, and a packet is a batch of rows with their KV cache slots and block tables. A tick
+is one step of the pipeline, in which each stage runs at most one packet. In a tick, the driver sends a new packet to
+stage 0 and verifies the packet that leaves the last stage, which it sent `stages - 1` ticks earlier.
+
+The driver also runs the last stage, unless `pipeline.dedicated_head` gives it a rank with no layers.
+"""
 
 import time
 from collections import deque
@@ -25,7 +32,7 @@ from spd.stages.stage import Stage
 @dataclass
 class Driver:
     topology: Topology
-    stage: Stage | None  # the last one, unless the head has a rank to itself
+    stage: Stage | None  # the last stage, or None if the head has a dedicated rank
     target: Target
     policy: Policy
     scheduler: Scheduler
@@ -34,12 +41,14 @@ class Driver:
 
     def __post_init__(self) -> None:
         self.totals = Totals()
-        # A CPU has the verdict without a sync, and so can spare itself a draft that would be dropped.
+        # On a CPU, reading the target's tokens costs no device sync. The driver can therefore read them before it
+        # drafts, and skip the sequences whose drafts are about to be dropped.
         self.verdict_first = self.target.backend.device.type == "cpu" and self.policy.wants_verdicts
-        self.drafter = self.policy.drafter  # the policy may put a blank one in its place for a while
+        self.drafter = self.policy.drafter  # kept here because the policy may swap in a no-op drafter for a while
         self._sampler = self.target.backend.sampler
         self.ticks = 0
-        self._in_flight: deque[InFlightPacket | None] = deque([None] * (self.topology.stages - 1))  # by stage
+        # During a tick, entry i is the packet that stage i runs, or None if that stage is idle.
+        self._in_flight: deque[InFlightPacket | None] = deque([None] * (self.topology.stages - 1))
 
     @property
     def has_packets_in_flight(self) -> bool:
@@ -47,6 +56,7 @@ class Driver:
 
     @torch.inference_mode()
     def tick(self) -> list[Request]:
+        """Sends one packet, drafts, and verifies the oldest packet. Returns the requests that finished."""
         start = time.perf_counter()
         with self.step:
             sent = self.scheduler.next_packet()
@@ -55,9 +65,11 @@ class Driver:
             self.drafter.sent(sent.rows)
             if self.topology.driver:
                 self.transport.post(0, packet_message(sent.packet))
+        # This set holds False if any running sequence awaits its first token, and True if any is decoding.
         started = {sequence.generated > 0 for sequence in self.scheduler.running}
 
-        # In both placements, the drafter sees what existed when the tick began and runs beside the workers.
+        # With or without a dedicated head, the drafter runs while the workers do, and sees only the hidden states that
+        # existed when the tick began.
         readback = Readback()
         if self.stage is None:
             self._draft(readback)
@@ -84,7 +96,10 @@ class Driver:
         return finished
 
     def _collect(self, ticks_ago: int) -> Tensor | None:
-        """Receives what the workers made of their packets. Returns the last one's hidden states."""
+        """Receives the workers' outputs from `ticks_ago` ticks back, and passes their taps to the drafter.
+
+        Returns the last worker's hidden states for the oldest packet, or None if there is no such packet or worker.
+        """
         arrivals = [
             (rank, sent, self.target.activations(count, sent.packet.size))
             for rank, count in enumerate(self.topology.to_driver)
@@ -106,7 +121,10 @@ class Driver:
     def _verify(
         self, sent: InFlightPacket, verification: Verification, hidden: Tensor | None, readback: Readback
     ) -> Tensor | None:
-        """Queues the last stage, if it is ours, and the sampling. Returns that stage's output."""
+        """Queues the device work for the oldest packet: the last stage, if this rank has it, and then sampling.
+
+        Returns that stage's output as [levels, rows, hidden], or None if the stage did not run here.
+        """
         levels = None
         with self.step:
             if self.stage and verification.stale:

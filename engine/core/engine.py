@@ -1,4 +1,4 @@
-"""Requests in, results out. `LLM`, jobs, benchmarks and training all generate through this."""
+"""The engine's request interface. `LLM`, jobs, benchmarks and training all generate through it."""
 
 from collections.abc import Callable, Generator, Iterable
 from contextlib import AbstractContextManager, closing
@@ -8,7 +8,7 @@ from spd.engine.requests.request import Request
 
 
 class Engine:
-    """Continuous batching: a request may be added or aborted between any two steps. It lives on the driver's rank."""
+    """Continuous batching on the driver's rank: a request may be added or aborted between any two steps."""
 
     def __init__(
         self,
@@ -17,7 +17,11 @@ class Engine:
         enter: Callable[[], None],
         guard: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        """`enter` makes the calling thread the rank's. An exception that leaves `guard` ends the whole pipeline."""
+        """Wraps a loaded driver.
+
+        `enter` applies the rank's device and thread count to the calling thread. `guard` returns a context manager that
+        shuts down the whole pipeline if an exception leaves it.
+        """
         self._driver, self._scheduler, self._lossless = driver, driver.scheduler, lossless
         self._enter, self._guard = enter, guard
         self._is_running = self._has_failed = False
@@ -40,23 +44,26 @@ class Engine:
         try:
             return self._driver.tick()
         except BaseException:
-            self._has_failed = True  # the ranks are now out of step for good
+            self._has_failed = True  # a partial tick leaves the ranks permanently out of step
             with self._guard():
                 raise
 
     def abort(self, request: Request) -> None:
-        """Frees its KV cache at once. It is never returned by `step`, and keeps the tokens that it has."""
+        """Frees the request's KV cache at once. The request keeps its tokens, and `step` never returns it."""
         for sequence in request.sequences:
             self._scheduler.abort(sequence)
 
     def drain(self) -> None:
-        """Aborts every request, and steps until no rank is left waiting to send."""
+        """Aborts every request, and steps until the pipeline is empty, so that no rank is left blocked on a send."""
         self._scheduler.abort_all()
         while self._driver.has_packets_in_flight:
             self.step()
 
     def run(self, requests: Iterable[Request]) -> Generator[list[Request], None, None]:
-        """Draws requests as there is room, and yields the result of each step. Closing it early aborts the rest."""
+        """Takes requests from the iterable as the batch has room, and yields the requests that each step finishes.
+
+        Closing the generator early aborts the unfinished requests.
+        """
         if self._is_running:
             raise RuntimeError("A stream is still open on this pipeline. Finish or close it first.")
         self._is_running, pending = True, iter(requests)
@@ -74,7 +81,7 @@ class Engine:
                 self.drain()
 
     def stream(self, request: Request) -> Generator[str, None, None]:
-        """The first sequence's text, in whole characters. Without a tokenizer, there is none."""
+        """Yields the first sequence's text in whole characters. It yields nothing if the model has no tokenizer."""
         text = request.sequences[0].stream
         with closing(self.run([request])) as steps:
             for _ in steps:

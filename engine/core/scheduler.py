@@ -11,12 +11,12 @@ from spd.speculation.policies.base import Policy
 from spd.speculation.tree import Node, Tree
 from spd.stages.packet import CacheSize, Packet, PacketBuilder
 
-DEEPEST = 256  # positions that a tree may span; it is walked recursively
-LEAST_CHUNK = 32  # a smaller prefill chunk would not repay reading the weights
+DEEPEST = 256  # the most positions that a draft tree may span, its root included
+LEAST_CHUNK = 32  # in tokens; a smaller prefill chunk is not worth the cost of reading the weights
 
 
 class SequenceRows(NamedTuple):
-    """One sequence's rows in a packet: prompt positions, and then nodes."""
+    """One sequence's rows in a packet: first the prompt positions in `prefill`, and then its tree's nodes."""
 
     sequence: Sequence
     tree: Tree
@@ -25,15 +25,16 @@ class SequenceRows(NamedTuple):
 
     @property
     def live(self) -> bool:
+        """False once the sequence has finished, or was aborted or pre-empted, after these rows were sent."""
         return self.sequence.tree is self.tree
 
 
 @dataclass
 class InFlightPacket:
-    """A packet in the pipeline."""
+    """The driver's record of a packet that has been sent and not yet verified."""
 
     packet: Packet
-    rows: slice  # its row numbers
+    rows: slice  # the numbers that identify its rows among all rows in flight
     parts: list[SequenceRows]
 
     def carries(self, node: Node) -> bool:
@@ -41,20 +42,31 @@ class InFlightPacket:
 
 
 def row_numbers(stages: int, max_rows: int) -> int:
-    """A packet's numbers stay its own until the drafter has taken its finished rows."""
+    """How many row numbers the scheduler uses, including 0, which marks a node that has not been sent.
+
+    Packets take turns with `stages + 2` ranges of `max_rows` numbers. A range is therefore not reused until its packet
+    has left the pipeline and the drafter has consumed its finished rows.
+    """
     return 1 + (stages + 2) * max_rows
 
 
 class Scheduler:
-    """Older sequences come first. When the cache runs out, the youngest gives its blocks back and waits."""
+    """Serves the oldest sequences first.
+
+    When the KV cache runs out, the youngest sequence is pre-empted: it frees its blocks, returns to the front of the
+    waiting queue, and is recomputed later.
+    """
 
     def __init__(self, size: CacheSize, block_size: int, policy: Policy) -> None:
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, Tree] = {}
         self.max_batch = size.states - 1
         self.blocks = BlockManager(size, block_size)
-        self._policy, self._stages, self._max_rows = policy, policy.stages, policy.max_rows
-        self._lookahead, self._packets = size.lookahead, 0
+        self._policy = policy
+        self._stages = policy.stages
+        self._max_rows = policy.max_rows
+        self._lookahead = size.lookahead
+        self._packets = 0
 
     def release(self, sequence: Sequence) -> None:
         tree = self.running.pop(sequence)
@@ -74,18 +86,24 @@ class Scheduler:
             self.release(sequence)
 
     def next_packet(self) -> InFlightPacket | None:
-        """Real rows first: committed tokens, then prompts. Drafts take what is left."""
-        policy, picked = self._policy, self._pick_roots()
+        """Builds the next packet, or returns None if there is nothing to send.
+
+        Rows go first to the last committed tokens of decoding sequences, then to prefill chunks, and then to drafts.
+        """
+        policy = self._policy
+        picked = self._pick_roots()
         nodes = {tree: [tree.root] for tree in picked}
         prefills = self._prefill_chunks(self._max_rows - policy.rows_for(len(picked)))
-        for sequence, tree in self.running.items() if policy.drafts else ():
-            self._make_room_for_drafts(sequence, tree)
+        if policy.drafts:
+            for sequence, tree in self.running.items():
+                self._make_room_for_drafts(sequence, tree)
         rows = len(picked) + sum(map(len, prefills.values()))
         for tree, node in policy.grow([*self.running.values()], picked, rows):
             nodes.setdefault(tree, []).append(node)
         return self._build(nodes, prefills) if nodes or prefills else None
 
     def _pick_roots(self) -> list[Tree]:
+        """Picks the trees that send their root, the last committed token. Pre-empts if a root finds no free block."""
         ready = {tree: sequence for sequence, tree in self.running.items() if not sequence.unsent and not tree.root.row}
         picked = self._policy.pick(list(ready), len(self.running))
         for tree in picked:
@@ -100,8 +118,11 @@ class Scheduler:
         chunks = {}
         self._admit()
         unsent = sum(len(sequence.unsent) for sequence in self.running)
-        if unsent and len(self.running) == 1:  # alone, a prompt is cut up so that all stages work on it
-            room = min(room, max(LEAST_CHUNK, ceil(len(next(iter(self.running)).tokens) / self._stages)))
+        if unsent and len(self.running) == 1:
+            # A lone prompt is split into a chunk per stage, so that all stages can work on it at once.
+            (alone,) = self.running
+            per_stage = ceil(len(alone.tokens) / self._stages)
+            room = min(room, max(LEAST_CHUNK, per_stage))
         for sequence, tree in self.running.items():
             if sequence.unsent and room:
                 chunks[tree], sequence.unsent = sequence.unsent[:room], sequence.unsent[room:]
@@ -109,7 +130,7 @@ class Scheduler:
         return chunks
 
     def _admit(self) -> None:
-        # Each running sequence keeps a block to grow into, or admitting would soon mean pre-empting.
+        # One free block is reserved per running sequence. Otherwise an admission would soon force a pre-emption.
         while self.waiting and self.blocks.can_allocate(len(self.waiting[0].tokens), reserve=len(self.running)):
             sequence = self.waiting.popleft()
             sequence.tree = self.running[sequence] = self.blocks.allocate(sequence.tokens, sequence.sampler)
@@ -131,8 +152,9 @@ class Scheduler:
         for sequence, tree in self.running.items():
             if tree not in nodes and tree not in prefills:
                 continue
-            prefill, own = prefills.get(tree, range(0)), nodes.get(tree, [])
-            if tree.root.position in prefill:
+            prefill = prefills.get(tree, range(0))
+            own = nodes.get(tree, [])
+            if tree.root.position in prefill:  # the last prefill token is sent as the root, since it needs logits
                 prefill, own = prefill[:-1], [tree.root]
             parts.append(SequenceRows(sequence, tree, prefill, first_row + builder.size))
             builder.begin_segment(tree.blocks, tree.state, len(tree.tokens))

@@ -1,4 +1,4 @@
-"""What a run has done: the figures of `report=` and of the closing summary."""
+"""A run's counters, from which `report=` and the closing summary are computed."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -21,15 +21,18 @@ class Totals:
     kept_mismatches: int = 0
     passes: int = 0
     preemptions: int = 0
-    # Wall-clock time with at least one request before its first token, and after it. Batches overlap the two.
+    # Wall-clock time during which at least one sequence awaited its first token (prefill), or was past it (decode). In
+    # a batch, one tick can count towards both.
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
     first_tokens: int = 0
-    tokens_so_far: int = 0  # of unfinished requests too
+    tokens_so_far: int = 0  # unlike `completion_tokens`, this includes unfinished requests
 
     def add_tick(self, seconds: float, prefilling: bool, decoding: bool, tokens: int) -> None:
-        self.prefill_seconds += seconds * prefilling
-        self.decode_seconds += seconds * decoding
+        if prefilling:
+            self.prefill_seconds += seconds
+        if decoding:
+            self.decode_seconds += seconds
         self.tokens_so_far += tokens
 
     def add_request(self, request: Request) -> None:

@@ -1,4 +1,4 @@
-"""Samples from the packet that has left the last stage, and commits what its drafts got right."""
+"""Samples the target's tokens for the packet that has left the last stage, and accepts the drafts that match."""
 
 from math import exp
 
@@ -15,7 +15,10 @@ from spd.stages.backends.sampler import SamplerKernels
 
 
 class Verification:
-    """Made in two steps, `queue` and `commit`, with a host sync between them."""
+    """Verifies one packet in two steps, with a host sync between them.
+
+    `queue` launches the sampling on the device, and `commit` applies the sampled tokens to the sequences.
+    """
 
     def __init__(self, flight: InFlightPacket | None, policy: Policy) -> None:
         self._drafter, self._review = policy.drafter, policy.review
@@ -24,7 +27,8 @@ class Verification:
         self._rows: list[tuple[Sequence, Tree, Node]] = []
         self.indices: list[int] = []  # the packet's rows that need logits
         for part in flight.parts if flight else ():
-            # Every live node descends from its root, so only a packet that carries the root has any.
+            # A node is verified only after its ancestors, so a packet has nodes to verify only if it carries the tree's
+            # root. Prefill chunks are kept too, because the drafter needs their rows.
             if flight and part.live and (part.prefill or flight.carries(part.tree.root)):
                 nodes = list(filter(flight.carries, part.tree.nodes()))
                 self._parts.append(part)
@@ -34,6 +38,7 @@ class Verification:
 
     @property
     def stale(self) -> bool:
+        """Whether none of the packet's rows is needed any longer, so that the last stage can skip them."""
         return not self._parts
 
     @property
@@ -65,12 +70,12 @@ class Verification:
             verdict.logprob, verdict.best = chosen, list(zip(map(int, rest[count:]), rest[:count], strict=True))
 
     def missed(self) -> set[Tree]:
-        """Once the verdicts are here: the trees whose drafts will all be dropped."""
+        """Returns the trees in which no draft matches the target's next token. Call it after the host sync."""
         roots = ((tree, node) for _, tree, node in self._rows if node is tree.root)
         return {tree for tree, root in roots if self._verdicts[root].token not in root.children}
 
     def commit(self, tick: int) -> list[Sequence]:
-        """Returns a sequence once for each token that it gained."""
+        """Appends the verified tokens to their sequences. Returns each sequence once per token that it gained."""
         gained = []
         if self._review:
             self._review.revise(self.nodes, self._verdicts)

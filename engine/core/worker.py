@@ -1,4 +1,4 @@
-"""The loop of a rank that runs a stage and decides nothing."""
+"""The loop of every rank but the driver. A worker runs its stage on each packet, and makes no decisions."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Worker:
     step: Step
 
     def serve(self) -> Iterator[Any]:
-        """Runs packets until the driver stops, and yields the values that it shares."""
+        """Runs packets until the driver sends STOP, and yields each value that the driver shares with all ranks."""
         while True:
             message = self.transport.take(self.rank - 1 if self.rank else self.topology.driver)
             if self.rank + 1 < self.topology.driver:

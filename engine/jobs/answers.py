@@ -1,4 +1,4 @@
-"""Decides whether a text gives a line's `answer`."""
+"""Checks generated text against the `answer` field of a job line."""
 
 import pkgutil
 import re
@@ -15,7 +15,10 @@ NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3})*(?:\.\d+)?")
 
 
 def final_answer(text: str, answer: Any) -> bool:
-    """A number must be the text's last number. Anything else must end the text, as whole words in any case."""
+    """The default checker. A numeric answer must equal the last number in the text.
+
+    Any other answer must end the text, as whole words, ignoring case and trailing punctuation.
+    """
     wanted = str(answer).strip()
     if NUMBER.fullmatch(wanted):
         numbers = NUMBER.findall(text)
@@ -24,7 +27,7 @@ def final_answer(text: str, answer: Any) -> bool:
 
 
 def load_checker(name: str | None) -> Checker:
-    """`name` is module:function, or file.py:function."""
+    """Imports the checker named as module:function or file.py:function. None gives `final_answer`."""
     if name is None:
         return final_answer
     path, _, function = name.rpartition(":")

@@ -1,4 +1,4 @@
-"""What ties an output line to the model, settings and prompt that made it.
+"""Fingerprints, which tie an output line to the model, settings and prompt that produced it.
 
 A fingerprint is "<version>-<model>-<settings>-<prompt>", or "<version>-<all>" on an error line. It is
 stored with users' results, so what goes into a version never changes.
@@ -24,7 +24,10 @@ def _hash(value: Any) -> str:
 
 
 def model_hash(source: Source, dtype: str) -> str:
-    """A folder is known by its content, sampled evenly from the large files, so that it can be moved."""
+    """Hashes a hub model by its name and revision, and a local folder by its content, so that it can be moved.
+
+    Large files are sampled at even intervals, and not read whole.
+    """
     if not source.is_local:
         return _hash([source.name, source.revision, dtype])
     content, folder = sha256(), Path(source.name)
@@ -39,9 +42,10 @@ def model_hash(source: Source, dtype: str) -> str:
 
 
 def of_result(model: str, settings: dict[str, Any], line: Line, lossy: dict[str, Any]) -> str:
-    """Settings at their built-in values are left out, so that adding a setting changes no fingerprint.
+    """Returns the fingerprint of a successful line.
 
-    `lossy` is what else decides the text: nothing under a lossless method.
+    Settings at their built-in values are left out, so that adding a setting changes no fingerprint. `lossy` holds the
+    method's settings that affect the text, and is empty for a lossless method.
     """
     given = {name: value for name, value in settings.items() if value != params.RULES[name][0]}
     style = {name: value for name, value in asdict(line.style).items() if value not in ("auto", None, {})}
@@ -49,7 +53,7 @@ def of_result(model: str, settings: dict[str, Any], line: Line, lossy: dict[str,
 
 
 def of_error(job: Any, line: Line) -> str:
-    """Anything that could mend the line changes it."""
+    """Returns the fingerprint of an error line. It changes with anything that could fix the error."""
     return f"{VERSION}-{_hash([job, asdict(line)])}"
 
 

@@ -26,13 +26,13 @@ MOST_ERRORS_SHOWN = 10
 def read_lines(file: JobFile, style: Style) -> Iterator[Line]:
     kind = Line
     for record in file:
-        if isinstance(record.value, dict):  # a line that cannot be read is answered like the one before it
+        if isinstance(record.value, dict):  # an unreadable line gets its error in the format of the line before it
             kind = BatchLine if is_batch_line(record.value) else Line
         yield read_line(record, kind(record.line, record.number, style=style))
 
 
 class Job:
-    """Ids are kept in a temporary database on disk, so memory does not grow with the job."""
+    """One run of a job file. Ids are kept in a temporary database on disk, so memory does not grow with the job."""
 
     def __init__(
         self, pipeline: Pipeline, file: JobFile, output: Output, sampling: dict[str, Any], style: Style
@@ -57,7 +57,10 @@ class Job:
         self._unsynced = False
 
     def check(self) -> None:
-        """Needs no weights, and changes nothing: a refusal comes at once and does no harm."""
+        """Finds the lines that the output already answers, and raises if their fingerprints have changed.
+
+        It needs no weights and does not modify the output, so a mismatch is reported at once and does no harm.
+        """
         for number, key, mark, failed in self._output.written():
             if failed:
                 self._ids.execute("insert into errors values (?, ?, 0)", (number, mark))
@@ -78,7 +81,7 @@ class Job:
             raise InputError(f"input={self._file.path} holds no requests. Write one JSON object per line.")
 
     def run(self, echo: bool = False) -> None:
-        """With `echo`, the first sample of each request streams to stdout as well."""
+        """Answers the remaining lines. With `echo`, each request's first sequence also streams to stdout."""
         totals = self._pipeline.totals
         self._drop_outdated_errors()
         with Progress("job", self.total, "requests", self._done, shown=not echo) as progress, closing(self._ids):
@@ -86,7 +89,7 @@ class Job:
                 for finished in ticks:
                     for request in self._running if echo else ():
                         if stream := request.sequences[0].stream:
-                            print(stream.take(), end="\n" * (request in finished), flush=True)
+                            print(stream.take(), end="\n" if request in finished else "", flush=True)
                     for request in finished:
                         line, mark = self._running.pop(request)
                         model, tokenizer = self._pipeline.config.model, self._pipeline.maker.tokenizer
@@ -97,7 +100,7 @@ class Job:
             self._sync()
 
     def _lines(self) -> Iterator[tuple[Line, dict[str, Any]]]:
-        """Each line with its full settings. Of lines that share an id, the first good one has it."""
+        """Yields each line with its resolved settings. If lines share an id, all after the first valid one fail."""
         for place, line in enumerate(read_lines(self._file, self._style)):
             settings: dict[str, Any] = {}
             if not line.error:
@@ -134,7 +137,7 @@ class Job:
         return fingerprint.of_error(job, line)
 
     def _drop_outdated_errors(self) -> None:
-        """An error line stays while its cause does. Once the input line is mended, its answer replaces it."""
+        """Removes the error lines whose input line or job settings have changed, so that new results replace them."""
         if self._any("errors"):
             for line, _ in self._lines():
                 self._ids.execute("update errors set current = 1 where fingerprint = ?", (self._error_mark(line),))

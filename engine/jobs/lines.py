@@ -1,4 +1,4 @@
-"""What one line of a job file asks for, and the line that answers it."""
+"""Parses one line of a job file, and builds the output line that answers it."""
 
 import json
 from dataclasses import asdict, dataclass, field, replace
@@ -28,7 +28,7 @@ OUTPUT_KEYS = ("id", "text", "token_ids", "finish_reason", "usage", "stats", "ch
 
 @dataclass
 class Line:
-    """A line in spd's own form. `read` may raise, and what it has found by then still describes the error."""
+    """A job line in spd's own format. If `read` raises, the fields read so far still go into the error line."""
 
     line: int
     id: Any
@@ -40,7 +40,7 @@ class Line:
 
     @property
     def key(self) -> str:
-        """7 and "7" are one id."""
+        """The id as a string, so that 7 and "7" count as the same id."""
         return str(self.id)
 
     def read_id(self, value: dict[str, Any], *names: str) -> None:
@@ -52,11 +52,12 @@ class Line:
         self.id = given
 
     def read(self, value: dict[str, Any]) -> None:
-        self.read_id(value, "id", *["question_id"] * ("turns" in value))
+        id_keys = ["id", "question_id"] if "turns" in value else ["id"]
+        self.read_id(value, *id_keys)
         extra = {key: each for key, each in value.items() if key not in KNOWN_KEYS}
         for key, each in extra.items():
             _refuse_setting(key, each, value)
-        # Metadata goes to the output, under another name if a result has a field of that name.
+        # Metadata is copied to the output. A key that clashes with a result's field gets the prefix "input_".
         self.metadata = {f"input_{key}" if key in OUTPUT_KEYS else key: each for key, each in extra.items()}
         given = [key for key in PROMPT_KEYS if value.get(key) is not None]
         if len(given) != 1:
@@ -78,12 +79,15 @@ class Line:
 def read_prompt(key: str, value: Any) -> Prompt:
     if key == "turns" and isinstance(value, list) and value:
         value = value[0]
-    kind, words = {"messages": (dict, "a list of messages"), "prompt_token_ids": (int, "a list of token ids")}.get(
-        key, (str, "a string" if key == "prompt" else "a list of strings")
-    )
-    fits = (
-        isinstance(value, str) if kind is str else isinstance(value, list) and all(isinstance(x, kind) for x in value)
-    )
+    if key == "messages":
+        words = "a list of messages"
+        fits = isinstance(value, list) and all(isinstance(x, dict) for x in value)
+    elif key == "prompt_token_ids":
+        words = "a list of token ids"
+        fits = isinstance(value, list) and all(isinstance(x, int) for x in value)
+    else:
+        words = "a string" if key == "prompt" else "a list of strings"
+        fits = isinstance(value, str)
     if not fits:
         raise InputError(f"{key} must be {words}, not {json.dumps(value)[:80]}.")
     return value
@@ -111,7 +115,7 @@ def _is_number(value: Any) -> bool:
 
 
 def read_line(record: Record, line: Line) -> Line:
-    """Fills in `line`, or its error."""
+    """Fills in `line` from the record and returns it. A bad record sets `line.error`, and does not raise."""
     try:
         if isinstance(record.value, dict):
             line.read(record.value)

@@ -1,4 +1,4 @@
-"""OpenAI batch lines, in and out."""
+"""Reads requests and writes results in the format of OpenAI's Batch API."""
 
 import time
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from spd.stages.errors import InputError, near_miss
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 BODY_KEYS = ("messages", "prompt", "max_completion_tokens", "top_logprobs", "chat_template_kwargs", *params.RULES)
-LABELS = ("model", "user", "metadata", "store", "service_tier")  # they do not change the text
+LABELS = ("model", "user", "metadata", "store", "service_tier")  # accepted and ignored: they do not affect the text
 NO_OPS = {"response_format": {"type": "text"}, "best_of": 1, "tool_choice": "none"}
 
 
@@ -44,11 +44,8 @@ class BatchLine(Line):
         key, other = ("messages", "prompt") if self.url == CHAT else ("prompt", "messages")
         for name, each in body.items():
             if name == other or (name not in (*BODY_KEYS, *LABELS) and each and NO_OPS.get(name) != each):
-                advice = (
-                    f"Did you mean {meant!r}?"
-                    if name != other and (meant := near_miss(name, BODY_KEYS))
-                    else "Remove it."
-                )
+                meant = None if name == other else near_miss(name, BODY_KEYS)
+                advice = f"Did you mean {meant!r}?" if meant else "Remove it."
                 raise InputError(f"body.{name} is not supported for {self.url}. {advice}")
         as_ids = key == "prompt" and isinstance(body.get(key), list)
         self.prompt = read_prompt("prompt_token_ids" if as_ids else key, body.get(key))
@@ -102,7 +99,7 @@ class BatchLine(Line):
         return self._envelope(200, body, None)
 
     def refusal(self) -> dict[str, Any]:
-        """Readers look either at the status or at the top-level error, so both are set."""
+        """Returns the error line. Clients check either the status code or the top-level error, so both are set."""
         message = f"line {self.line}: {self.error}"
         body = {"error": {"message": message, "type": "invalid_request_error", "param": None, "code": None}}
         return self._envelope(400, body, {"code": "invalid_request", "message": message}) | {"line": self.line}

@@ -19,18 +19,18 @@ LINE_START = b'{"id": '
 
 
 class OutputError(OSError):
-    """The disk failed us. What was written before is intact."""
+    """Writing to the output file failed. The lines written earlier are intact."""
 
 
 class Written(NamedTuple):
-    number: int  # of the output's line
+    number: int  # the line's number in the output file, from 1
     key: str
     fingerprint: str
     failed: bool
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, although Python reads them."""
+    """Replaces NaN and infinities with None. Python's parser accepts them, but they are not valid JSON."""
     if isinstance(value, dict):
         return {key: _finite(each) for key, each in value.items()}
     if isinstance(value, list):
@@ -49,7 +49,7 @@ def encode_line(value: dict[str, Any]) -> bytes:
 
 
 class Output:
-    """Locked for as long as it is open. Nothing in it changes before `repair`."""
+    """A job's output file, locked for as long as it is open. Its content does not change before `repair`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -70,11 +70,13 @@ class Output:
         try:
             if self._is_file:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if os.fstat(descriptor).st_ino != path.stat().st_ino:  # its owner has just replaced it
+                # another job's `repair` has just replaced the file
+                if os.fstat(descriptor).st_ino != path.stat().st_ino:
                     raise BlockingIOError
                 _sync_folder(path)
         except OSError as error:
-            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):  # some network disks
+            # Some network file systems do not support locks, and the job then runs without one.
+            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
                 os.close(descriptor)
                 raise
         return descriptor
@@ -99,7 +101,7 @@ class Output:
                         start = raw.rstrip(b"\0\r\n")[: len(LINE_START)]  # a power cut can leave zeros
                         ours = LINE_START.startswith(start) or (number > 1 and not raw.endswith(b"\n"))
                         if ours and not file.read(1):
-                            return  # torn
+                            return  # the last line was only partly written, and `repair` will remove it
                         value = None
                     yield self._written(number, value)
                 self._whole_bytes += len(raw)
@@ -116,7 +118,7 @@ class Output:
         return Written(number, str(value.get("custom_id", value.get("id"))), fingerprint, bool(value.get("error")))
 
     def repair(self, outdated: Callable[[int], bool] | None) -> None:
-        """After `written`: cuts off a torn last line, and drops the lines whose numbers are outdated."""
+        """Removes a partly written last line, and the lines whose numbers `outdated` accepts. Call `written` first."""
         if not self._is_file:
             return
         if os.fstat(self._descriptor).st_size > self._whole_bytes:
@@ -172,7 +174,7 @@ class Output:
 
 
 def _sync_folder(path: Path) -> None:
-    """A new file's name must reach the disk as well."""
+    """Syncs the file's folder, so that a new file's directory entry reaches the disk too."""
     with suppress(OSError):
         descriptor = os.open(path.parent, os.O_RDONLY)
         try:

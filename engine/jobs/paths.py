@@ -10,7 +10,8 @@ from typing import Any
 from spd.configs.schema import Config
 from spd.stages.errors import InputError
 
-WRITTEN_LAST = {"report", "trace", "bench.plot"}  # checked at the start, since a refusal at the end would be costly
+# These files are written when the run ends. They are checked at the start, so that a bad path does not waste the run.
+WRITTEN_LAST = {"report", "trace", "bench.plot"}
 
 
 def check_paths(config: Config) -> None:

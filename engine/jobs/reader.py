@@ -1,4 +1,4 @@
-"""Streams the JSON values of a job file, however it was saved."""
+"""Streams the JSON values of a job file, which may be JSON Lines, one array, or a series of indented objects."""
 
 import codecs
 import hashlib
@@ -18,25 +18,25 @@ MOST_CHARACTERS = 32 << 20  # in one line
 MOST_NESTING = 64
 PIECE = 1 << 16
 _DECODER = json.JSONDecoder()
-_UNDECODABLE = re.compile("[\udc80-\udcff]")  # as `surrogateescape` marks bytes
+_UNDECODABLE = re.compile("[\udc80-\udcff]")  # the code points that mark undecodable bytes, as in `surrogateescape`
 _TOO_LONG = f"The line is longer than the limit of {MOST_CHARACTERS:,} characters. Shorten it."
 _TOO_DEEP = f"The line is nested deeper than the limit of {MOST_NESTING} levels. Flatten it."
 
 
 class Record(NamedTuple):
-    line: int  # where it begins, from 1
-    number: int  # its id if it has none: its line, or in an array its place
+    line: int  # the line on which the value begins, counted from 1
+    number: int  # the default id: the line number in JSON Lines, or else the value's position in the file
     value: Any = None
     error: str | None = None
 
 
 def detect_encoding(start: bytes) -> str:
-    """By the byte order mark, or by where the zero bytes of a first ASCII character lie."""
+    """Detects the encoding from the byte order mark, or from the zero bytes around a leading ASCII character."""
     return json.detect_encoding(start[:4])
 
 
 def read_text(path: Path) -> str:
-    """A whole file's text, with its line endings as they are."""
+    """Returns a whole file's text, without translating its line endings."""
     try:
         data = path.read_bytes()
         return data.decode(detect_encoding(data))
@@ -47,7 +47,7 @@ def read_text(path: Path) -> str:
 
 
 class JobFile:
-    """Can be read any number of times, one pass after another. A pipe is copied to a temporary file for that."""
+    """A job file that can be read repeatedly, one pass at a time. A pipe is first copied to a temporary file."""
 
     def __init__(self, path: Path, content: IO[bytes] | None = None) -> None:
         self.path = path
@@ -90,7 +90,7 @@ class JobFile:
             yield from _values(text, start[0] == "[") if _spans_lines(start) else _lines(text)
 
     def _rewound(self) -> io.BufferedReader:
-        """A reader of its own, whose closing leaves the file open."""
+        """Returns a new reader at the start of the file. Closing that reader leaves the file open."""
         os.lseek(self._file.fileno(), 0, os.SEEK_SET)
         return open(self._file.fileno(), "rb", closefd=False)
 
@@ -103,7 +103,10 @@ codecs.register_error("spd-mark", lambda error: ("\udc80", error.end))
 
 
 def _spans_lines(start: str) -> bool:
-    """Whether the file is one array or indented objects, and not JSON Lines that may begin with a bad one."""
+    """Whether the file is one array or a series of indented objects, as opposed to JSON Lines.
+
+    JSON Lines whose first line is malformed must not be mistaken for either.
+    """
     first, _, rest = start.partition("\n")
     if not start.startswith("["):
         return first.strip() == "{" and rest.lstrip().startswith('"')
@@ -120,7 +123,7 @@ def _lines(text: IO[str]) -> Iterator[Record]:
             while line and not line.endswith("\n"):
                 line = text.readline(PIECE)
             yield Record(number, number, error=_TOO_LONG)
-        elif line := line.lstrip("\ufeff").strip():  # files that were joined have a mark in the middle
+        elif line := line.lstrip("\ufeff").strip():  # concatenated files can have a byte order mark on any line
             try:
                 yield _record(number, number, line, json.loads(line))
             except RecursionError:
@@ -131,15 +134,21 @@ def _lines(text: IO[str]) -> Iterator[Record]:
 
 
 def _values(text: IO[str], in_array: bool) -> Iterator[Record]:
-    """Past a syntax error there is no telling where the next value begins, so one is an error for the file."""
-    buffer, line, number, ended = "", 1, 0, False
+    """Yields values that may span lines.
+
+    A syntax error fails the whole file, because there is no way to tell where the next value begins.
+    """
+    buffer = ""
+    line, number = 1, 0
+    ended = False
     between = re.compile(r"[\s,]*")
     expected = "[" if in_array else ""
     while True:
         skipped = between.match(buffer)[0]  # type: ignore[index]
         buffer, line = buffer[len(skipped) :], line + skipped.count("\n")
         if expected and buffer.startswith(expected):
-            buffer, expected = buffer[1:], "]" if expected == "[" else ""
+            buffer = buffer[1:]
+            expected = "]" if expected == "[" else ""
             continue
         if ended and not buffer and not expected:
             return

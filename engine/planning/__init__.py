@@ -1,1 +1,1 @@
-"""What is decided before any weight is read: the layer split, who sends to whom, and the KV cache's size."""
+"""Start-up decisions: the layer split, which rank sends to which, and the size of the KV cache."""

@@ -1,4 +1,4 @@
-"""What each rank's weights will take, and how much cache fits beside them."""
+"""Estimates each rank's memory for weights, and sizes the KV cache to fit beside them."""
 
 import gc
 import logging
@@ -23,8 +23,10 @@ from spd.stages.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 
-MEMORY_FRACTION = {"cpu": 0.5, "cuda": 0.85}  # of what the weights leave, where nothing is measured
-MARGIN = 512 << 20  # bytes beyond a measured peak: for packets in transit, and for fragmentation
+# The cache's default share of the memory left after the weights. It applies when the peak is not measured, and in
+# training.
+MEMORY_FRACTION = {"cpu": 0.5, "cuda": 0.85}
+MARGIN = 512 << 20  # bytes kept free beyond the measured peak, for packets in transit and for fragmentation
 MAX_BATCH = {"cpu": 64, "cuda": 256}
 
 
@@ -32,14 +34,14 @@ MAX_BATCH = {"cpu": 64, "cuda": 256}
 class FreeMemory:
     """The memory of the device that a rank runs on."""
 
-    device: str  # the same for ranks that share it
+    device: str  # ranks that share a device have the same name here
     free: int
-    peak: int = 0  # what the rank's largest packet takes of that, if it has been measured
+    peak: int = 0  # the bytes of `free` that the rank's largest packet needs, or 0 if not measured
 
 
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
-        gc.collect()  # a closed engine's stages and graphs refer to each other
+        gc.collect()  # a closed engine's stages and graphs form reference cycles that still hold GPU memory
         return (
             torch.cuda.mem_get_info(device)[0]
             + torch.cuda.memory_reserved(device)
@@ -58,7 +60,7 @@ def usable_cores() -> int:
 
 @dataclass
 class MemoryNeeds:
-    """One rank's, in bytes."""
+    """The bytes that one rank needs for its weights, per token of KV cache, and per request of recurrent state."""
 
     weights: int
     per_token: int
@@ -80,12 +82,13 @@ def rank_needs(plan: Plan, method: Method) -> list[MemoryNeeds]:
 
     spec, needs = plan.spec, []
     for rank, layers in enumerate(layer_ranges(plan.split) + [range(0)] * plan.dedicated_head):
-        driver = rank == plan.ranks - 1
-        own = method.stored_parameters * driver
-        embeds = rank == 0 or own > 0
-        tables = max(driver, embeds) if spec.tied else driver + embeds
-        caches = method.cached_layers * driver
-        needs.append(of_layers(spec, layers, tables * spec.embedding_parameters + own, caches))
+        is_driver = rank == plan.ranks - 1
+        drafter_parameters = method.stored_parameters if is_driver else 0
+        drafter_caches = method.cached_layers if is_driver else 0
+        # Stage 0 and a drafter with weights need the embedding, and the driver needs the LM head.
+        embeds = rank == 0 or drafter_parameters > 0
+        tables = max(is_driver, embeds) if spec.tied else is_driver + embeds
+        needs.append(of_layers(spec, layers, tables * spec.embedding_parameters + drafter_parameters, drafter_caches))
     for model in method.models:
         tables = (2 - model.tied) * model.embedding_parameters
         whole = of_layers(model, range(model.num_layers), tables)
@@ -96,11 +99,12 @@ def rank_needs(plan: Plan, method: Method) -> list[MemoryNeeds]:
 
 
 def lookahead(plan: Plan, method: Method) -> int:
+    """The most positions that a sequence can have sent beyond the last ones that it committed."""
     return 1 if method.name == "none" else (len(plan.split) + 1) * method.widest
 
 
 def _by_device(memories: list[FreeMemory]) -> dict[str, list[int]]:
-    """The ranks on each device."""
+    """Maps each device's name to the ranks that run on it."""
     return {
         memory.device: [rank for rank, other in enumerate(memories) if other.device == memory.device]
         for memory in memories
@@ -110,25 +114,29 @@ def _by_device(memories: list[FreeMemory]) -> dict[str, list[int]]:
 def size_cache(
     config: Config, plan: Plan, method: Method, memories: list[FreeMemory], ceiling: bool = False
 ) -> CacheSize:
-    """An estimate, from the free memory before loading. The tightest device decides for all.
+    """Estimates the KV cache's size from the memory that is free before loading.
 
-    A `ceiling` keeps nothing back for activations, because `fit_cache` will lower it.
+    All ranks use the same size, so the device that fits the fewest blocks sets it. With `ceiling`, the result is an
+    upper bound that reserves nothing for activations, because `fit_cache` will lower it after measuring them.
     """
-    needs, block = rank_needs(plan, method), block_size(plan.kernels)
-    keeps_share = not ceiling or config.task == "train"  # training needs memory that no packet shows
+    needs = rank_needs(plan, method)
+    block = block_size(plan.kernels)
+    keeps_share = not ceiling or config.task == "train"  # training needs memory that the rehearsal does not measure
     fraction = config.cache.memory_fraction or (MEMORY_FRACTION[plan.device] if keeps_share else 1.0)
-    devices = []  # bytes for the cache, per token and per request
+    devices = []  # for each device, in bytes: (room for the cache, cost per token, cost per request)
     for name, ranks in _by_device(memories).items():
-        free, weights = min(memories[rank].free for rank in ranks), sum(needs[rank].weights for rank in ranks)
+        free = min(memories[rank].free for rank in ranks)
+        weights = sum(needs[rank].weights for rank in ranks)
         if weights >= free:
             raise InputError(
                 f"The model does not fit: the weights of rank {', '.join(map(str, ranks))} need "
                 f"{weights / 1e9:.1f} GB, and {name} has {free / 1e9:.1f} GB free. Use more devices, or a 16-bit dtype."
             )
-        per_token, per_request = (sum(getattr(needs[r], kind) for r in ranks) for kind in ("per_token", "per_request"))
+        per_token = sum(needs[rank].per_token for rank in ranks)
+        per_request = sum(needs[rank].per_request for rank in ranks)
         devices.append((int(fraction * (free - weights)), per_token, per_request))
 
-    # Recurrent states may take up to half of the room.
+    # The default batch size is capped so that recurrent states take at most half of the cache's memory.
     fitting = [room // 2 // per_request for room, _, per_request in devices if per_request]
     max_batch = config.max_batch or max(1, min([MAX_BATCH[plan.device], *fitting]))
     spare_blocks = ceil(method.spare_slots(len(plan.split), plan.max_rows) / block)
@@ -150,8 +158,10 @@ def size_cache(
 
 
 def fit_cache(config: Config, plan: Plan, method: Method, ceiling: CacheSize, memories: list[FreeMemory]) -> CacheSize:
-    """From the memory that is free once everything but the cache is there, and the measured peaks."""
-    needs, block, fitting = rank_needs(plan, method), block_size(plan.kernels), []
+    """Lowers `ceiling` to fit the memory that is free after loading, less the measured peaks and a margin."""
+    needs = rank_needs(plan, method)
+    block = block_size(plan.kernels)
+    fitting = []  # how many blocks fit on each device
     for ranks in _by_device(memories).values():
         room = min(memories[rank].free for rank in ranks) - sum(memories[rank].peak for rank in ranks) - MARGIN
         fitting.append(room // max(1, block * sum(needs[rank].per_token for rank in ranks)))
@@ -164,7 +174,7 @@ def fit_cache(config: Config, plan: Plan, method: Method, ceiling: CacheSize, me
 
 
 def _limited(config: Config, size: CacheSize, blocks: int, block_size: int, remedy: str) -> CacheSize:
-    """With at most so many blocks. A cache that cannot hold one whole context shortens the context."""
+    """Caps `size` at `blocks` blocks. If the cache then cannot hold one whole context, the context is shortened."""
     smaller = replace(size, blocks=min(size.blocks, blocks))
     tokens = smaller.tokens(block_size)
     if tokens < 1 or (config.cache.tokens and blocks < size.blocks):

@@ -1,6 +1,6 @@
 """Checks the settings against the model, and fixes everything that the ranks must agree on.
 
-Only the driver plans, before any rank loads a weight, so a mistake gives one message.
+Only the driver plans, before any rank loads a weight, so a bad setting is reported once and early.
 """
 
 import logging
@@ -49,7 +49,7 @@ class Plan:
         return len(self.split) + self.dedicated_head
 
     def setup(self, config: Config) -> MethodSetup:
-        """What the method was chosen from, for a rank that has only the plan."""
+        """Rebuilds the `MethodSetup` that the method was chosen from, for a rank that has received only the plan."""
         return _setup(config, self.source, self.spec, self.device, len(self.split))
 
     def to_json(self) -> dict[str, Any]:
@@ -81,7 +81,9 @@ def check_settings(config: Config) -> None:
 
 
 def choose_device(config: Config) -> str:
-    device = config.device if config.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+    device = config.device
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cuda" and not torch.cuda.is_available():
         raise InputError("device=cuda, but PyTorch sees no GPU. Use device=cpu, or install its CUDA build.")
     if device == "cuda" and config.pipeline.transport == "gloo":
@@ -90,12 +92,13 @@ def choose_device(config: Config) -> str:
 
 
 def make_plan(config: Config, started_ranks: int | None, own_method: MethodMaker | None = None) -> tuple[Plan, Method]:
-    """`started_ranks` is torchrun's world size, if it started several."""
+    """Returns the plan and the method. `started_ranks` is torchrun's world size if that is above 1, or else None."""
     check_settings(config)
     source = Source.of_model(config.model, config.revision)
     raw = source.read_json("config.json")
     spec = describe_model(raw)
-    if random_weights := source.is_local and raw.get("random_weights") is True:
+    random_weights = source.is_local and raw.get("random_weights") is True
+    if random_weights:
         log.warning("config.json asks for random weights, so the text will mean nothing.")
     if config.max_context is not None:
         if config.max_context > spec.context:
@@ -103,7 +106,9 @@ def make_plan(config: Config, started_ranks: int | None, own_method: MethodMaker
         spec = replace(spec, context=config.max_context)
 
     device = choose_device(config)
-    dtype = config.dtype if config.dtype != "auto" else spec.dtype if spec.dtype in DTYPES else "float32"
+    dtype = config.dtype
+    if dtype == "auto":
+        dtype = spec.dtype if spec.dtype in DTYPES else "float32"
     kernels = choose_kernels(config.kernels, device, getattr(torch, dtype), spec)
     if device == "cpu" and config.kernels == "auto" and native.MISSING:
         log.warning("Using plain PyTorch, which is slower: %s.", native.MISSING)
@@ -143,9 +148,10 @@ def _count_stages(config: Config, started_ranks: int | None) -> int:
         raise InputError("pipeline.transport=local runs every stage in one process. Start it without torchrun.")
     stages = started_ranks - pipeline.dedicated_head
     if pipeline.stages not in (None, stages):
+        with_head = " with a dedicated head" if pipeline.dedicated_head else ""
         raise InputError(
             f"pipeline.stages={pipeline.stages} needs {pipeline.stages + pipeline.dedicated_head} ranks"
-            f"{' with a dedicated head' * pipeline.dedicated_head}, but torchrun started {started_ranks}. "
+            f"{with_head}, but torchrun started {started_ranks}. "
             "Change --nproc-per-node, or leave pipeline.stages out."
         )
     return stages

@@ -12,8 +12,14 @@ log = logging.getLogger(__name__)
 
 
 def choose_split(config: Config, spec: ModelSpec, stages: int, method: Method) -> list[int]:
-    """The user's, or else the one that the drafter was trained for, or else the one that balances the stages."""
-    split, trained, dedicated = config.pipeline.layers, method.trained_split, config.pipeline.dedicated_head
+    """Returns the number of layers in each stage.
+
+    The user's `pipeline.layers` comes first. Next is the split that the drafter was trained for, if it has the right
+    number of stages. Otherwise the split balances the stages' work.
+    """
+    split = config.pipeline.layers
+    trained = method.trained_split
+    dedicated = config.pipeline.dedicated_head
     if split is not None:
         check_split(split, stages, spec.num_layers)
     elif trained and len(trained) == stages:
@@ -47,6 +53,7 @@ def _balanced(spec: ModelSpec, stages: int, method: Method, dedicated_head: bool
         # The head drafts in parallel, but stage 0 still waits for the LM head on every tick.
         extras[0] = spec.embedding_parameters
     else:
-        # A tuned head rests under load, and a split that had made room for it would then be lopsided.
+        # With a tuned width, the head stops drafting under heavy load. Its cost is then left out, because a split that
+        # made room for it would be unbalanced at those times.
         extras[-1] = spec.embedding_parameters + (0 if method.tuned else method.parameters_per_tick)
     return balanced_split(spec.layer_costs, extras, least_last)

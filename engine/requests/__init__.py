@@ -1,1 +1,1 @@
-"""From what a user gives to a checked request, and from its tokens back to text."""
+"""Turns a user's input into a checked request, and the request's tokens back into text."""

@@ -1,4 +1,4 @@
-"""Checks sampling settings, and fills them in from their sources."""
+"""Checks sampling settings, and merges the built-in values, the model's defaults and the user's settings."""
 
 import logging
 import math
@@ -31,7 +31,7 @@ def _list_of(accept: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return lambda x: isinstance(x, list | tuple) and all(map(accept, x))
 
 
-# name -> the built-in value, the check, and the check in words
+# Maps each setting to its built-in value, its check, and the check's description for error messages.
 RULES: dict[str, tuple[Any, Callable[[Any], bool], str]] = {
     "temperature": (0.0, _number(lambda x: x >= 0), "a number from 0 (greedy) up"),
     "top_k": (0, _whole(-1), "a whole number; 0 or -1 turns it off"),
@@ -49,13 +49,13 @@ RULES: dict[str, tuple[Any, Callable[[Any], bool], str]] = {
     "logprobs": (None, _whole(0, MOST_LOGPROBS), f"a whole number from 0 to {MOST_LOGPROBS}"),
     "n": (1, _whole(1, MOST_SAMPLES), f"a whole number from 1 to {MOST_SAMPLES}"),
 }
-# Settings of generation_config.json that change transformers' text, and that we do not have.
+# Settings in generation_config.json that affect transformers' output but that spd lacks, each with its "off" value.
 _UNSUPPORTED = {"num_beams": 1, "typical_p": 1, "no_repeat_ngram_size": 0, "bad_words_ids": None,
                 "suppress_tokens": None, "epsilon_cutoff": 0, "eta_cutoff": 0}  # fmt: skip
 
 
 def checked(settings: SamplingParams | dict[str, Any]) -> dict[str, Any]:
-    """The settings that are given, each in one spelling."""
+    """Validates the settings that are not None, and returns them in canonical form (`stop` as a list, for example)."""
     given = {}
     for name, value in (settings if isinstance(settings, dict) else asdict(settings)).items():
         if value is None:
@@ -89,7 +89,7 @@ def model_defaults(generation_config: dict[str, Any]) -> dict[str, Any]:
 
 
 def resolve(model: dict[str, Any], *given: dict[str, Any]) -> dict[str, Any]:
-    """Every setting. Later sources win."""
+    """Returns a value for every setting. `given` overrides the model's defaults, and its later entries win."""
     user = {name: value for source in given for name, value in source.items()}
     settings = {name: rule[0] for name, rule in RULES.items()}
     if user.keys() & {"top_k", "top_p", "min_p"} or user.get("n", 1) > 1:

@@ -41,7 +41,11 @@ class RequestMaker:
     context: int
 
     def settings(self, request_id: Any, shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-        """A request's own seed is used as it is. A shared one is mixed with its id, so that repeats differ."""
+        """Resolves one request's sampling settings.
+
+        A request's own seed is used as it is. A shared seed is mixed with the request's id, so that repeated prompts
+        give different samples.
+        """
         settings = params.resolve(self.defaults, shared, own)
         if "seed" in shared and "seed" not in own:
             settings["seed"] = digest(shared["seed"], str(request_id))
@@ -111,7 +115,7 @@ class RequestMaker:
 
 
 def _messages(given: list[Any]) -> list[dict[str, Any]]:
-    """Copies, with content that came in text parts joined up."""
+    """Validates chat messages and returns copies, in which content given as a list of text parts is one string."""
     messages = []
     for number, message in enumerate(given, 1):
         if not isinstance(message, dict) or not isinstance(role := message.get("role"), str):
@@ -130,8 +134,9 @@ def _messages(given: list[Any]) -> list[dict[str, Any]]:
 
 
 def request_maker(source: Source, spec: ModelSpec) -> RequestMaker:
-    """Every EOS that the model names anywhere counts: in its two configs, and in its tokenizer."""
-    tokenizer, generation = Tokenizer.load(source), source.read_json("generation_config.json")
+    """Builds the model's RequestMaker. Any EOS in config.json, generation_config.json or the tokenizer counts."""
+    tokenizer = Tokenizer.load(source)
+    generation = source.read_json("generation_config.json")
     config = source.read_json("config.json")
     named = [each.get("eos_token_id") for each in (generation, config, config.get("text_config") or {})]
     named.append(tokenizer.hf.eos_token_id if tokenizer else None)

@@ -50,7 +50,7 @@ class Request:
     prompt: list[int]
     settings: dict[str, Any]  # every sampling setting
     stop_tokens: frozenset[int]
-    max_length: int  # of prompt and output together
+    max_length: int  # the most tokens in the prompt and the output together
     decode: Callable[..., str] | None = None
     lossless: bool = True
     sequences: list["Sequence"] = field(init=False)
@@ -63,13 +63,15 @@ class Request:
     def result(self) -> Result:
         choices = [sequence.choice() for sequence in self.sequences]
         usage = {"prompt_tokens": len(self.prompt), "completion_tokens": sum(len(c.token_ids) for c in choices)}
-        counts = ("ticks", "drafted", "accepted", *["kept_mismatches"] * (not self.lossless))
+        counts = ["ticks", "drafted", "accepted"]
+        if not self.lossless:
+            counts.append("kept_mismatches")
         stats = {name: sum(getattr(sequence, name) for sequence in self.sequences) for name in counts}
         return Result(self.id, choices, usage, stats)
 
 
 class Sequence:
-    """One of a request's `n` samples, while it is generated."""
+    """The generation state of one of a request's `n` sequences."""
 
     def __init__(self, request: Request, key: int) -> None:
         settings = request.settings
@@ -92,9 +94,10 @@ class Sequence:
         self.logprobs: list[dict[str, Any]] | None = None if settings["logprobs"] is None else []
         self.finish_reason: str | None = None
         self.first_tick = self.ticks = self.drafted = self.accepted = self.preemptions = 0
-        self.passes = self.kept_mismatches = 0  # passes: packets that gave it tokens, after the first
+        self.passes = 0  # the packets that gave this sequence tokens, not counting the one with its first token
+        self.kept_mismatches = 0  # the drafts that a lossy method kept although the target chose another token
 
-        self.tree: Tree | None = None  # while it holds cache
+        self.tree: Tree | None = None  # set only while the sequence holds KV cache blocks
         self.unsent = range(0)  # positions that still wait for prefill
 
     @property
@@ -102,11 +105,12 @@ class Sequence:
         return len(self.tokens) - len(self.request.prompt)
 
     def committed(self, tick: int) -> None:
-        """Takes note of the token that has just joined `tokens`."""
+        """Updates the tick count, the text and the finish reason, after a token has been appended to `tokens`."""
         if self.generated == 1:
             self.first_tick = tick
         self.ticks = tick - self.first_tick
-        token, may_stop = self.tokens[-1], len(self.tokens) > self.sampler.first_stop_position
+        token = self.tokens[-1]
+        may_stop = len(self.tokens) > self.sampler.first_stop_position
         if token in self.request.stop_tokens or (self.stream and self.stream.push(token, may_stop)):
             self.finish_reason = "stop"
         elif len(self.tokens) >= self.request.max_length:

@@ -1,4 +1,4 @@
-"""Between text and tokens: prompts and chats on the way in, a stream of whole characters on the way out."""
+"""Tokenises prompts and chats, and incrementally detokenises the output into whole characters."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -36,7 +36,7 @@ class Tokenizer:
         return None
 
     def encode(self, text: str, templated: bool = False) -> list[int]:
-        """With at most one BOS, whoever adds it."""
+        """Adds special tokens unless the text is templated or already starts with BOS, to avoid a second BOS."""
         starts_with_bos = bool(self.hf.bos_token) and text.startswith(self.hf.bos_token)
         return self.hf.encode(text, add_special_tokens=not (templated or starts_with_bos), verbose=False)
 
@@ -58,14 +58,14 @@ class Tokenizer:
 
 
 class TextStream:
-    """One sample's text, token by token."""
+    """Detokenises one sequence incrementally, and watches its text for stop strings."""
 
     def __init__(self, decode: Callable[[Sequence[int]], str], stops: Sequence[str]) -> None:
         self.text = ""
         self._decode, self._stops = decode, stops
-        # How a token reads depends on the one before it, so the window starts with some that are done.
+        # A token's text depends on the token before it, so the window starts with tokens that are already in `text`.
         self._window: list[int] = []
-        self._done = self._characters = 0  # the window's tokens, and its characters, that are in `text`
+        self._done = self._characters = 0  # how many of the window's tokens and characters are already in `text`
         self._taken = 0
         self._closed = False
 
@@ -73,8 +73,9 @@ class TextStream:
         """Returns whether a stop string has ended the text."""
         self._window.append(token)
         decoded = self._decode(self._window)
-        whole = decoded.rstrip("\ufffd")  # what may be half a character waits for the rest
-        old, new = len(self.text), whole[self._characters :]
+        whole = decoded.rstrip("\ufffd")  # a trailing U+FFFD may be an incomplete character, so it is held back
+        old = len(self.text)
+        new = whole[self._characters :]
         self.text += new
         self._characters += len(new)
         if new and whole == decoded:
@@ -94,7 +95,7 @@ class TextStream:
             self._closed = True
 
     def take(self) -> str:
-        """The text since the last call, without an ending that may yet become a stop string."""
+        """Returns the text added since the last call, holding back a suffix that could still become a stop string."""
         end = len(self.text)
         for stop in () if self._closed else self._stops:
             size = next((n for n in range(len(stop) - 1, 0, -1) if self.text.endswith(stop[:n])), 0)

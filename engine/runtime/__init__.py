@@ -1,1 +1,1 @@
-"""Starts the ranks, loads them, and ends them together when one fails."""
+"""Starts the ranks, loads their weights, and shuts them all down when one fails."""

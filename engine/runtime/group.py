@@ -1,4 +1,4 @@
-"""This process among the pipeline's others: starting them, meeting them, and failing together."""
+"""The group of processes that run a pipeline: spawning them, connecting them, and shutting all down on a failure."""
 
 import logging
 import os
@@ -25,7 +25,7 @@ from spd.stages.errors import InputError
 
 log = logging.getLogger(__name__)
 
-GRACE_SECONDS = 8  # for the main thread to unwind after a failure, before the process is ended
+GRACE_SECONDS = 8  # how long the main thread gets to unwind after a failure, before the process is ended
 
 
 class Interrupted(BaseException):
@@ -35,7 +35,10 @@ class Interrupted(BaseException):
 
 
 class RankGroup:
-    """`disposable` says that the process exists only to be a rank, and may be ended when the pipeline fails."""
+    """This process's membership in the group.
+
+    `disposable` says that the process exists only to be a rank, and may be ended when the pipeline fails.
+    """
 
     def __init__(
         self,
@@ -46,13 +49,14 @@ class RankGroup:
         children: "list[subprocess.Popen[bytes]] | None" = None,
     ) -> None:
         self.store, self.place = store, place
-        self.first = 0  # the rank of stage 0. The driver's is the one before it, round the ring.
+        self.first = 0  # the process rank that runs stage 0; the driver is the rank before it, wrapping around
         self.children = children or []
         self._disposable = disposable
         self.transport: GlooTransport | None = None
         self._closed = threading.Event()
         self._announced = False
-        self._process_ids: dict[int, int] = {}  # of the disposable ranks on this machine
+        # Maps rank to process id, for the peers on the same host that may be killed if they hang.
+        self._process_ids: dict[int, int] = {}
         self._gathers = 0
         self.watchdog = Watchdog(store, place, timeout, self._abandon, self._exits)
 
@@ -60,7 +64,7 @@ class RankGroup:
     def spawn(cls, size: int, timeout: float, disposable: bool) -> "RankGroup":
         """Starts the other ranks, and makes this process the driver."""
         store = Store.host()
-        # They must import this very copy of spd, and nothing from the working directory.
+        # The children must import the same copy of spd as this process, and nothing from the working directory.
         home = str(Path(spd.__file__).parent.parent)
         program = (
             f"import sys; sys.path.insert(0, {home!r}); import spd; del sys.path[0]; "
@@ -77,18 +81,18 @@ class RankGroup:
         return (self.place.rank + 1) % self.place.size == self.first
 
     def elect_driver(self, has_files: bool) -> None:
-        """The last rank, or if it cannot see the job's files, the last one that can."""
+        """Makes the driver the last rank that can see the job's files, or simply the last rank if none can."""
         able = [rank for rank, has in enumerate(self.gather(has_files)) if has]
         self.first = (able[-1] + 1) % self.place.size if able else 0
 
     def share(self, key: str, value: Any = None) -> Any:
-        """The driver's value, on every rank."""
+        """Broadcasts the driver's `value` through the store, and returns it on every rank."""
         if self.is_driver:
             self.store.put(key, value)
         return self.watchdog.wait_for(key)
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, by rank."""
+        """All-gathers through the store: returns every rank's `value`, in rank order."""
         self._gathers += 1
         self.store.put(f"gather/{self._gathers}/{self.place.rank}", [value])
         return [self.watchdog.wait_for(f"gather/{self._gathers}/{rank}")[0] for rank in range(self.place.size)]
@@ -97,7 +101,8 @@ class RankGroup:
         machine = (socket.gethostname(), _process_namespace())
         for rank, (theirs, pid, disposable) in enumerate(self.gather([machine, os.getpid(), self._disposable])):
             if not disposable and self.store.port is not None:
-                self.watchdog.peers.discard(rank)  # a user's program may hold the GIL for as long as it likes
+                # A user's program may hold the GIL indefinitely, so missed heartbeats do not mean that it hangs.
+                self.watchdog.peers.discard(rank)
             elif tuple(theirs) == machine and rank != self.place.rank:
                 self._process_ids[rank] = pid
         kind = transport_kind(device.type, wanted, self.place)
@@ -111,14 +116,17 @@ class RankGroup:
         return self.transport
 
     def fail(self, error: BaseException) -> BaseException:
-        """Tells the others, shuts down, and returns what to raise: the first failure, not its echo."""
+        """Reports `error` to the other ranks, shuts down, and returns the exception to raise.
+
+        That exception describes the pipeline's first failure, of which `error` may be only a consequence.
+        """
         rank = self.place.rank
         if isinstance(error, PeerLost):
             with suppress(IndexError, subprocess.TimeoutExpired):
                 if code := self.children[error.peer].wait(timeout=1):
                     self.watchdog.report(describe_exit(error.peer, code), error.peer)
             if self.store.port is not None and not self.is_driver:
-                time.sleep(1)  # our parent knows more: how its child ended
+                time.sleep(1)  # let the parent report first, since it knows how its child exited
             failure = self.watchdog.report(str(error), error.peer)
         elif isinstance(error, InputError):
             failure = self.watchdog.report(str(error) if self.is_driver else f"rank {rank}: {error}", rank, "input")
@@ -142,9 +150,9 @@ class RankGroup:
         return result
 
     def part(self) -> None:
-        """Ends in good order. Nobody closes a connection until everyone has read all that it carried."""
+        """Shuts down cleanly. No rank closes a connection until every rank has read all that was sent on it."""
         if self.store.port is None:
-            with suppress(StoreGone):  # its host may be a rank, which leaves when it has heard from all
+            with suppress(StoreGone):  # the store's host may be a rank, which exits once it has heard from all
                 self.gather("done")
         self._close(failed=False)
 
@@ -167,8 +175,8 @@ class RankGroup:
         return {rank: code for rank, child in enumerate(self.children) if (code := child.poll()) is not None}
 
     def _speaks(self, failure: Failure) -> bool:
-        """One rank on each machine reports a failure."""
-        if self.store.port is not None:  # the driver, unless it is the one that went
+        """Whether this rank should print the failure. Only one rank on each node does."""
+        if self.store.port is not None:  # the driver spawned the ranks, so it prints, or rank 0 does if it was lost
             driver_went = failure.rank == self.place.size - 1 and failure.witness != failure.rank
             return self.is_driver or (driver_went and self.place.rank == 0)
         same_node = 0 <= failure.witness - (self.place.rank - self.place.local_rank) < self.place.local_size
@@ -183,7 +191,11 @@ class RankGroup:
                 os.kill(self._process_ids.pop(failure.rank), signal.SIGKILL)
 
     def _abandon(self, failure: Failure) -> None:
-        """On the watch's thread. The main thread may be waiting, loading or hung, so free it or end it."""
+        """Runs on the watchdog's thread after a failure.
+
+        The main thread may be waiting, loading or hung. This tries to unblock it, and ends a disposable process if the
+        main thread has not shut down in time.
+        """
         if failure.kind == "silent" and self._speaks(failure):
             self._announce(failure)
         self._end_others(failure)
@@ -202,7 +214,7 @@ class RankGroup:
 
 
 def transport_kind(device: str, wanted: str, place: Placement) -> type[GlooTransport]:
-    """Between processes. `wanted` is the setting."""
+    """Chooses the transport between processes. `wanted` is the `pipeline.transport` setting."""
     if device == "cuda":
         return NcclTransport
     return SocketTransport if wanted == "auto" and place.local_size == place.size else GlooTransport
@@ -210,12 +222,15 @@ def transport_kind(device: str, wanted: str, place: Placement) -> type[GlooTrans
 
 def describe_error(rank: int, error: BaseException) -> str:
     out_of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)
-    advice = ". Lower cache.memory_fraction, max_batch, max_rows or max_context, or use more stages" * out_of_memory
-    return f"rank {rank} {'ran out of memory' if out_of_memory else 'failed'}: {type(error).__name__}: {error}{advice}"
+    cause = f"{type(error).__name__}: {error}"
+    if not out_of_memory:
+        return f"rank {rank} failed: {cause}"
+    advice = "Lower cache.memory_fraction, max_batch, max_rows or max_context, or use more stages"
+    return f"rank {rank} ran out of memory: {cause}. {advice}"
 
 
 def _process_namespace() -> str:
-    """Containers may share a host name without sharing process ids."""
+    """Identifies this process's PID namespace, because containers may share a host name but not process ids."""
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text() + str(Path("/proc/self/ns/pid").readlink())
     return ""

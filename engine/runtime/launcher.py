@@ -1,4 +1,4 @@
-"""How the ranks come to run, and how they talk before and after the ticks. There are three ways:
+"""A launcher starts the ranks, and coordinates them during start-up and shut-down. There are three:
 
 - `ThreadLauncher`: every rank is a thread of this process.
 - `SpawnLauncher`: this process is the driver, and starts the other ranks.
@@ -16,39 +16,39 @@ from spd.stages.packet import CacheSize
 
 
 class Launcher(ABC):
-    """A pipeline calls the methods in the order in which they stand here. `fail` may come at any time."""
+    """`Pipeline` calls these methods in the order in which they are defined, except that `fail` may come any time."""
 
     is_driver = True  # whether the driver is among this process's ranks
-    started_ranks: int | None = None  # if their number was fixed before the plan
-    # Whether every rank runs the user's script. They then share its results, and stay in touch until `close`.
+    started_ranks: int | None = None  # the number of ranks, if it was fixed before planning
+    # Whether every rank runs the user's script. If so, all get the driver's results and stay connected until `close`.
     runs_script_everywhere = False
 
     @abstractmethod
     def connect(self, plan: Plan | None) -> list[Rank]:
-        """Returns this process's ranks, each with its transport. Only the driver has the plan so far."""
+        """Returns this process's ranks, each with its transport. `plan` is None except in the driver's process."""
 
     @abstractmethod
     def agree(self, own: list[FreeMemory], decide: Callable[[list[FreeMemory]], CacheSize]) -> CacheSize:
-        """The driver decides from every rank's memory, in the pipeline's order, and all get its answer."""
+        """Calls `decide` on the driver with every rank's memory, in pipeline order. All ranks return its result."""
 
     def loaded(self) -> None:  # noqa: B027 - threads have nothing to do here
-        """This process's ranks have their weights. Returns when all do, and their connections are open."""
+        """Called once this process's ranks have loaded. Returns when all ranks have, and their connections are open."""
 
     def barrier(self) -> None:  # noqa: B027
         """Returns when every process has called it."""
 
     def start(self, workers: list[Worker]) -> None:  # noqa: B027
-        """Runs this process's workers, unless the calling thread is to run one itself."""
+        """Starts this process's workers in the background. A worker that the calling thread runs is left alone."""
 
     def stopped(self) -> None:  # noqa: B027
-        """The driver has told the workers to stop. Returns when this process's have."""
+        """Called after the driver has told the workers to stop. Returns when this process's workers have stopped."""
 
     def unloaded(self) -> None:  # noqa: B027
-        """Nothing more will travel through the transports."""
+        """Called once the pipeline has nothing more to send through the transports."""
 
     def close(self) -> None:  # noqa: B027
-        """The script is done with the pipeline."""
+        """Called when the user's script is done with the pipeline."""
 
     @abstractmethod
     def fail(self, error: BaseException) -> BaseException:
-        """Ends every rank. Returns what to raise, which is the pipeline's first failure."""
+        """Shuts down every rank. Returns the exception to raise, which describes the pipeline's first failure."""

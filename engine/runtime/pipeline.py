@@ -1,4 +1,4 @@
-"""A pipeline, as one of its processes sees it: start-up, failure and shut-down."""
+"""One process's handle on a pipeline. It manages start-up, failure and shut-down."""
 
 import logging
 import time
@@ -39,8 +39,8 @@ class Pipeline:
 
     plan: Plan
     size: CacheSize
-    rank: Rank  # the calling thread's
-    method: Method  # on the driver only, like `driver`
+    rank: Rank  # the rank that the calling thread runs
+    method: Method  # `method` and `driver` are set only in the driver's process
     driver: Driver
 
     def __init__(
@@ -50,16 +50,22 @@ class Pipeline:
         disposable: bool = False,
         launcher: Launcher | None = None,
     ) -> None:
-        """`method` stands in for the `speculation` settings."""
-        self.config, self.closed, self.load_seconds = config, False, 0.0
-        self.breakdown: list[dict[str, float]] = []  # from `trace=`, once unloaded
-        self._started, self._disposable = time.perf_counter(), disposable
-        self._loaded, self._callers_threads = False, torch.get_num_threads()
-        self._traces: list[Trace] = []  # of this process's ranks
+        """Makes the plan, on the driver. If `method` is given, it is used in place of the `speculation` settings."""
+        self.config = config
+        self.closed = False
+        self.load_seconds = 0.0
+        # With `trace=`, `unload` fills this with each rank's microseconds per tick by span name.
+        self.breakdown: list[dict[str, float]] = []
+        self._started = time.perf_counter()
+        self._disposable = disposable
+        self._loaded = False
+        self._callers_threads = torch.get_num_threads()
+        self._traces: list[Trace] = []  # with `trace=`, one for each rank in this process
         self._engine: Engine | None = None
         if launcher is None and (place := torchrun_place()) and place.size > 1:
             launcher = TorchrunLauncher(place, config.pipeline.timeout)
-        self.launcher = launcher or ThreadLauncher()  # `load` may yet spawn processes, once it has the plan
+        # `load` may replace this with a SpawnLauncher, depending on the plan.
+        self.launcher = launcher or ThreadLauncher()
         with self.guard():
             if isinstance(launcher, TorchrunLauncher):
                 launcher.elect_driver(config)
@@ -79,12 +85,12 @@ class Pipeline:
 
     @cached_property
     def maker(self) -> RequestMaker:
-        """On the driver. It can check requests before loading; loading may then shorten its context."""
+        """Builds and checks requests, on the driver. It works before `load`, which may then shorten its context."""
         return request_maker(self.plan.source, self.plan.spec)
 
     @property
     def engine(self) -> Engine:
-        """On the driver, while the pipeline is loaded."""
+        """The engine, which exists only on the driver and only while the pipeline is loaded."""
         if self._engine is None:
             raise RuntimeError("This pipeline is closed. Start a new one.")
         return self._engine
@@ -113,7 +119,8 @@ class Pipeline:
             loops = self._load_ranks(self.launcher.connect(self.plan if self.is_driver else None))
             self._traces = [Trace(loop) for loop in loops if self.plan.trace]
             self.launcher.start([loop for loop in loops if isinstance(loop, Worker)])
-        self._loaded, self.load_seconds = True, time.perf_counter() - self._started
+        self._loaded = True
+        self.load_seconds = time.perf_counter() - self._started
         if isinstance(loops[-1], Worker):
             self._worker = loops[-1]
         elif maker:
@@ -121,9 +128,11 @@ class Pipeline:
         return self
 
     def _load_ranks(self, ranks: list[Rank]) -> list[Worker | Driver]:
-        """One rank at a time, since a graph is recorded while the device is otherwise idle."""
+        """Loads this process's ranks one at a time, because the device must be idle while a CUDA graph is recorded."""
         self.rank, self.plan = ranks[-1], ranks[-1].plan
-        launcher, measures, method = self.launcher, self.rank.measures, self.method if self.is_driver else None
+        launcher = self.launcher
+        measures = self.rank.measures
+        method = self.method if self.is_driver else None
 
         def estimate(free: list[FreeMemory]) -> CacheSize:
             return size_cache(self.config, self.plan, self.method, free, ceiling=measures)
@@ -133,7 +142,7 @@ class Pipeline:
 
         self.size = launcher.agree([rank.memory_before_loading() for rank in ranks], estimate)
         loops = [rank.load(self.size, method) for rank in ranks]
-        launcher.loaded()  # before measuring, since NCCL takes memory for each connection
+        launcher.loaded()  # this must precede measuring, because NCCL allocates memory for each connection
         if measures:
             peaks = [rank.peak(loop, self.size, method) for rank, loop in zip(ranks, loops, strict=True)]
             launcher.barrier()  # ranks in other processes may share the device
@@ -146,15 +155,23 @@ class Pipeline:
 
     def _take_charge(self, driver: Driver, maker: RequestMaker) -> None:
         plan, method = self.plan, self.method
-        self.driver, self._engine = driver, Engine(driver, method.lossless, self.rank.enter, self.guard)
+        self.driver = driver
+        self._engine = Engine(driver, method.lossless, self.rank.enter, self.guard)
         self.maker = replace(maker, context=self.size.context)
         # These outlive the driver, so that a run that has failed can still report.
-        self.totals, self.kernels, self.transport = driver.totals, driver.target.backend.name, driver.transport.name
+        self.totals = driver.totals
+        self.kernels = driver.target.backend.name
+        self.transport = driver.transport.name
 
         warn_of_short_context(plan, self.size)
-        layout = f"layers {plan.split}{' and a dedicated head' * plan.dedicated_head}"
-        layout += f" over {self.transport}" if plan.ranks > 1 else ""
-        width = "" if method.name == "none" else f" at width {'up to ' * method.tuned}{method.width}"
+        layout = f"layers {plan.split}"
+        if plan.dedicated_head:
+            layout += " and a dedicated head"
+        if plan.ranks > 1:
+            layout += f" over {self.transport}"
+        width = ""
+        if method.name != "none":
+            width = f" at width up to {method.width}" if method.tuned else f" at width {method.width}"
         log.info(
             "%s: %s, %s, %s, speculation=%s%s", self.config.model, layout, plan.dtype, self.kernels, method.name, width
         )
@@ -164,12 +181,12 @@ class Pipeline:
         with self.guard():
             self.rank.enter()
             yield from self._worker.serve()
-            self._loaded = False  # nothing more will come
+            self._loaded = False  # the driver has sent STOP, so `unload` must not serve again
             if self._traces:
                 self._worker.transport.post(self.rank.topology.driver, value_message(self._traces[0].spans))
 
     def share(self, value: Any) -> None:
-        """On the driver: hands a JSON value to the script on every other rank of torchrun's."""
+        """On the driver: sends a JSON value to the script on every other rank. It does nothing without torchrun."""
         if self.launcher.runs_script_everywhere:
             with self.guard():
                 self.driver.transport.post(0, value_message(value))
@@ -209,7 +226,9 @@ class Pipeline:
         return failure
 
     def _release(self) -> None:
-        self._loaded, self._traces, self._engine = False, [], None
+        self._loaded = False
+        self._traces = []
+        self._engine = None
         torch.set_num_threads(self._callers_threads)
         vars(self).pop("driver", None)
         vars(self).pop("_worker", None)

@@ -1,4 +1,4 @@
-"""The two launchers whose ranks are processes."""
+"""The launchers that run each rank in its own process."""
 
 from collections.abc import Callable
 from dataclasses import asdict
@@ -19,7 +19,7 @@ from spd.stages.packet import CacheSize
 
 
 class ProcessLauncher(Launcher):
-    """For one rank in a group of processes. A rank that the driver has spawned uses it as it is."""
+    """Runs one rank in a group of processes. A worker that the driver has spawned uses this base class directly."""
 
     def __init__(self, group: RankGroup) -> None:
         self.group, self.is_driver = group, group.is_driver
@@ -43,11 +43,17 @@ class ProcessLauncher(Launcher):
         return CacheSize(**group.share(f"size/{next(self._agreements)}", size))
 
     def loaded(self) -> None:
-        """NCCL connects two ranks on their first transfer, and blocks the host meanwhile. So all do it in one order."""
+        """Opens every connection by sending one dummy value over it.
+
+        NCCL connects two ranks on their first transfer, and blocks the host while it does. All ranks therefore connect
+        in the same order, so that they cannot deadlock.
+        """
         self.barrier()
         rank = self._rank
-        me, driver, token = rank.place.rank, rank.topology.driver, torch.zeros(1, device=rank.device)
-        for source, target in sorted({(stage, peer) for stage in range(driver) for peer in (stage + 1, driver)}):
+        me, driver = rank.place.rank, rank.topology.driver
+        token = torch.zeros(1, device=rank.device)
+        edges = {(stage, peer) for stage in range(driver) for peer in (stage + 1, driver)}
+        for source, target in sorted(edges):
             if me == source:
                 rank.transport.exchange(sends=[(target, token)])
             elif me == target:
@@ -66,7 +72,8 @@ class ProcessLauncher(Launcher):
 
 class SpawnLauncher(ProcessLauncher):
     def __init__(self, plan: Plan, timeout: float, disposable: bool) -> None:
-        Rank(plan, Placement(0, plan.ranks, 0, plan.ranks))  # refuses too few GPUs, before any process starts
+        # raises if there are too few GPUs, before any process starts
+        Rank(plan, Placement(0, plan.ranks, 0, plan.ranks))
         super().__init__(RankGroup.spawn(plan.ranks, timeout, disposable))
 
 
@@ -78,12 +85,12 @@ class TorchrunLauncher(ProcessLauncher):
         self.started_ranks = place.size
 
     def elect_driver(self, config: Config) -> None:
-        """The driver reads the job's files, and not every node may have them."""
+        """Picks a driver that can see the job's input files, since not every node may have them."""
         self.group.elect_driver(all(Path(path).exists() for path in (config.input, config.prompt_file) if path))
         self.is_driver = self.group.is_driver
 
     def unloaded(self) -> None:
-        """The ranks stay in touch, since training goes on after the target has been unloaded."""
+        """Keeps the ranks connected, because training continues after the target has been unloaded."""
 
     def close(self) -> None:
         self.group.part()

@@ -25,14 +25,15 @@ from spd.stages.stage import Stage
 
 
 class Rank:
-    transport: Transport  # a launcher sets these two
+    transport: Transport  # the launcher sets `transport` and `step`
     step: Step
 
     def __init__(self, plan: Plan, place: Placement, as_thread: bool = False) -> None:
         self.plan, self.place = plan, place
         self.topology = Topology(plan.split, plan.dedicated_head, plan.taps)
         self.threads = plan.threads or max(1, usable_cores() // (1 if as_thread else place.local_size))
-        self.measures = plan.device in rehearsal.MEASURED_DEVICES  # its memory, before its caches get their size
+        # Whether the rank measures its peak memory before the KV cache is given its final size.
+        self.measures = plan.device in rehearsal.MEASURED_DEVICES
         self.device = torch.device("cpu")
         if plan.device == "cuda":
             gpus = torch.cuda.device_count()
@@ -44,7 +45,7 @@ class Rank:
             self.device = torch.device("cuda", place.local_rank % gpus)
 
     def enter(self) -> None:
-        """Makes the calling thread this rank's."""
+        """Applies this rank's thread count and CUDA device to the calling thread."""
         torch.set_num_threads(self.threads)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
@@ -53,7 +54,7 @@ class Rank:
         return FreeMemory(self._device_name, free_memory(self.device))
 
     def memory_left(self, peak: int) -> FreeMemory:
-        """Once every rank on the device has loaded, and measured its peak."""
+        """Returns the memory still free. Call it after every rank on the device has loaded and measured its peak."""
         return FreeMemory(self._device_name, rehearsal.unreserved_memory(self.device), peak)
 
     @property
@@ -76,20 +77,21 @@ class Rank:
         plan = self.plan
         backend = make_backend(plan.kernels, self.device, getattr(torch, plan.dtype), plan.graphs)
         if self.measures:
-            backend.block_limit = 1  # until `resize`
+            backend.block_limit = 1  # the caches have one block until `resize` is called
         weights = RandomWeights(self.device) if plan.random_weights else Checkpoint(plan.source)
         return Target(backend, plan.spec, weights)
 
     @torch.inference_mode()
     def load(self, size: CacheSize, method: Method | None) -> Worker | Driver:
-        """Only the driver needs the method."""
+        """Loads the rank's weights, and returns its loop. Only the driver needs `method`."""
         self.enter()
-        rank, plan, topology, target = self.place.rank, self.plan, self.topology, self._target()
+        rank, plan, topology = self.place.rank, self.plan, self.topology
+        target = self._target()
         if rank != topology.driver:
             own = Stage(target, topology.layers[rank], plan.taps, size)
             return Worker(rank, topology, own, target, self.transport, self.step)
         assert method
-        target.lm_head  # noqa: B018 - read first, so that a tied embedding shares it
+        target.lm_head  # noqa: B018 - loaded first, so that a tied embedding shares its weights
         stage = None if plan.dedicated_head else Stage(target, topology.layers[-1], plan.taps, size)
         numbers = row_numbers(topology.stages, plan.max_rows)
         context = DriverContext(target, stage, size, topology.stages, plan.max_rows, numbers)

@@ -1,7 +1,8 @@
 """Measures the memory that a GPU rank needs besides its weights, so that the KV cache can have the rest.
 
-A rank is first built with caches of one block. That compiles its kernels and records its graphs. It then
-rehearses its largest packets, the ranks agree on a size, and each gives its caches that many blocks.
+A rank is first built with a KV cache of one block, which compiles its kernels and records its CUDA graphs. It then
+rehearses: it runs its largest packets on dummy data to find its peak memory. Finally, the ranks agree on a number
+of blocks, and each resizes its caches to that number.
 """
 
 from collections.abc import Callable
@@ -16,11 +17,11 @@ from spd.speculation.method import Method
 from spd.speculation.sampling import Draw, Sampler, filtered, perturbed
 from spd.stages.packet import CacheSize
 
-MEASURED_DEVICES = ("cuda",)  # a CPU takes pages only as they are written, so there an estimate does
+MEASURED_DEVICES = ("cuda",)  # on a CPU, pages are allocated only when written, so an estimate is enough
 
 
 def peak_memory(device: torch.device, work: Callable[[], None]) -> int:
-    """The most bytes that PyTorch takes from the device for the work, what its allocator wastes included."""
+    """Returns the peak bytes that PyTorch reserves on the device for `work`, including allocator overhead."""
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_reserved(device)
@@ -32,13 +33,13 @@ def peak_memory(device: torch.device, work: Callable[[], None]) -> int:
 
 
 def unreserved_memory(device: torch.device) -> int:
-    """As the driver sees it, so graphs, compiled kernels and NCCL's buffers count as used."""
+    """Returns the free bytes as CUDA reports them, so graphs, compiled kernels and NCCL's buffers count as used."""
     return torch.cuda.mem_get_info(device)[0]
 
 
 @torch.inference_mode()
 def rehearse(loop: Worker | Driver, size: CacheSize, method: Method | None) -> None:
-    """`method` is the driver's."""
+    """Runs the rank's largest computations once, and on the driver the sampling too. `method` is None on a worker."""
     for computation in list(loop.target.backend.computations):
         computation.rehearse()
     if isinstance(loop, Driver) and method:
@@ -46,13 +47,15 @@ def rehearse(loop: Worker | Driver, size: CacheSize, method: Method | None) -> N
 
 
 def _rehearse_sampling(driver: Driver, size: CacheSize, method: Method) -> None:
-    """Every row that a packet can have judged, with the costliest settings."""
+    """Samples for the most rows that one packet can need verified, with the settings that take the most memory."""
     target, kernels = driver.target, driver.target.backend.sampler
     in_flight = (size.states - 1) * size.lookahead
-    rows, vocabulary = min(size.max_rows, in_flight), target.spec.vocab_size
+    rows = min(size.max_rows, in_flight)
+    vocabulary = target.spec.vocab_size
     sampler = Sampler(temperature=1.0, top_p=0.9, repetition_penalty=1.1, prompt_tokens=frozenset([0]))
-    draws, logits = [Draw(sampler, 0)] * rows, target.lm_head(target.activations(rows).zero_())
-    held = []  # what is still alive while the target samples
+    draws = [Draw(sampler, 0)] * rows
+    logits = target.lm_head(target.activations(rows).zero_())
+    held = []  # stands in for the drafter's tensors that stay allocated while the target samples
     if method.name != "none":  # a drafter ranks its guesses under the same filters and noise
         scores = filtered(logits, draws, kernels)
         perturbed(scores, draws, torch.arange(vocabulary, device=logits.device), kernels=kernels)

@@ -1,4 +1,4 @@
-"""The content of `report=`."""
+"""Builds the JSON report that `report=` writes."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from spd.engine.runtime.pipeline import Pipeline
 
 
 def make_report(pipeline: Pipeline, sampling: dict[str, Any]) -> dict[str, Any]:
-    """Figures since the pipeline started, and the settings in force."""
+    """Returns the totals since the pipeline started, together with the settings in force."""
     plan, method = pipeline.plan, pipeline.method
     settings = {
         "model": pipeline.config.model,

@@ -1,4 +1,4 @@
-"""The program of a rank that the driver started itself."""
+"""The entry point of a worker process that the driver has spawned."""
 
 import logging
 import os
@@ -16,7 +16,7 @@ from spd.stages.errors import InputError
 
 
 def serve(port: int, size: int, timeout: float, rank: int) -> int:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the driver too, and it ends us
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C also reaches the driver, which then ends this process
     logging.basicConfig(format="spd: %(message)s")
     try:
         group = RankGroup(Store.join(port), Placement(rank, size, rank, size), timeout, disposable=True)

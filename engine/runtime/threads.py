@@ -1,4 +1,4 @@
-"""Every rank as a thread of this process: `pipeline.transport=local`, or a pipeline of one rank."""
+"""Runs every rank as a thread of this process, for `pipeline.transport=local` or a pipeline of one rank."""
 
 import threading
 from collections.abc import Callable
@@ -18,16 +18,18 @@ from spd.stages.packet import CacheSize
 
 
 class ThreadLauncher(Launcher):
-    """The calling thread is the driver."""
+    """The calling thread runs the driver, and each worker gets a thread of its own."""
 
     def __init__(self) -> None:
         self._threads: list[threading.Thread] = []
 
     def connect(self, plan: Plan | None) -> list[Rank]:
         assert plan
-        count, self._network = plan.ranks, LocalNetwork(plan.ranks)
+        count = plan.ranks
+        self._network = LocalNetwork(count)
         self._ranks = [Rank(plan, Placement(index, count, index, count), as_thread=True) for index in range(count)]
-        # Threads that share a CPU and the GIL only get in each other's way, so they take turns with all the cores.
+        # On a CPU, concurrent ranks would only compete for the cores and the GIL. A lock makes them take turns, and
+        # each uses all the cores during its turn.
         turn: Step = threading.Lock() if plan.device == "cpu" else nullcontext()
         for rank, transport in zip(self._ranks, self._network.transports, strict=True):
             rank.transport, rank.step = transport, turn

@@ -1,6 +1,6 @@
-"""`trace=`: a Perfetto timeline of every rank.
+"""Records a Perfetto timeline of every rank, for `trace=`.
 
-The loops know nothing of it. When it is on, their parts are wrapped in timers from outside.
+The driver and worker loops contain no tracing code. When tracing is on, `Trace` wraps their methods in timers.
 """
 
 import json
@@ -16,17 +16,18 @@ from spd.engine.core.driver import Driver
 from spd.engine.core.verification import Verification
 from spd.engine.core.worker import Worker
 
-MOST_SPANS = 500_000  # per rank; the timeline ends there
+MOST_SPANS = 500_000  # per rank; later spans are not recorded
 
-Span = tuple[str, int, int, int]  # what, its start and length in nanoseconds, and the part not in inner spans
+# A span is (name, start, duration, duration excluding nested spans), with times in nanoseconds.
+Span = tuple[str, int, int, int]
 
 
 class Trace:
-    """One rank's spans. On a GPU each waits for the device, which slows the run a little."""
+    """Records one rank's spans. On a GPU, each span ends with a device sync, which slows the run a little."""
 
     def __init__(self, rank: Driver | Worker) -> None:
         self.spans: list[Span] = []
-        self.stale: list[bool] = []  # on the driver, by packet: whether all its rows were dropped
+        self.stale: list[bool] = []  # on the driver: for each packet, whether all its rows were dropped
         self._inner = [0]
         self._device = rank.target.backend.device
         self._time(rank.transport, "take", "wait")
@@ -53,11 +54,12 @@ class Trace:
         def timed(*arguments: Any, **keywords: Any) -> Any:
             before(*arguments)
             self._inner.append(0)
-            start = time.time_ns()  # the one clock that nodes roughly share
+            start = time.time_ns()  # the wall clock is the only one that different nodes roughly agree on
             result = function(*arguments, **keywords)
             if self._device.type == "cuda":
                 torch.cuda.current_stream().synchronize()
-            length, inner = time.time_ns() - start, self._inner.pop()
+            length = time.time_ns() - start
+            inner = self._inner.pop()
             self._inner[-1] += length
             if len(self.spans) < MOST_SPANS:
                 self.spans.append((name, start, length, length - inner))
@@ -67,19 +69,25 @@ class Trace:
 
 
 def write_trace(path: Path, ranks: list[list[Span]], stale: list[bool]) -> list[dict[str, float]]:
-    """`ranks` ends with the driver. Returns each rank's microseconds per tick, by what it did."""
+    """Writes the timeline, and returns each rank's microseconds per tick by span name.
+
+    `ranks` holds each rank's spans, with the driver's last.
+    """
     ticks = [(start, start + length) for name, start, length, _ in ranks[-1] if name == "tick"]
     first, last = (ticks[0][0], ticks[-1][1]) if ticks else (0, 0)
     events: list[dict[str, Any]] = []
     breakdown = []
     for rank, spans in enumerate(ranks):
-        is_driver, packets, own = rank == len(ranks) - 1, iter(stale), Counter[str]()
+        is_driver = rank == len(ranks) - 1
+        packets = iter(stale)
+        own = Counter[str]()
         label = "driver" if is_driver else f"stage {rank}"
         events.append({"ph": "M", "name": "thread_name", "pid": 0, "tid": rank, "args": {"name": label}})
         for name, start, length, exclusive in spans:
-            if name == "stage" and not is_driver and next(packets, False):  # a worker runs every packet
+            # A worker runs every packet, so its stage spans line up with the entries of `stale`.
+            if name == "stage" and not is_driver and next(packets, False):
                 name = "discarded"
-            if name == "wait":  # a worker also waits before the first tick and after the last
+            if name == "wait":  # clip the waits that a worker has before the first tick and after the last
                 start, length = max(start, first), min(start + length, last) - max(start, first)
                 exclusive = length
             if length > 0:

@@ -1,4 +1,4 @@
-"""`task=doctor`: what a run would do and whether it fits, from the model's config alone."""
+"""`task=doctor`: shows what a run would do and whether it fits in memory, from the model's config alone."""
 
 from dataclasses import replace
 
@@ -18,12 +18,13 @@ DOES_NOT_FIT = 1
 
 
 def doctor(config: Config) -> int:
-    """Other nodes are taken to be like this one."""
+    """Prints the plan and returns the exit code. It assumes that the other nodes have the same hardware as this one."""
     started = torchrun_place()
     if started and started.rank != started.size - 1:
         return 0
     head = config.speculation.head
-    if unfetched := head is not None and needs_download(head):
+    unfetched = head is not None and needs_download(head)
+    if unfetched:
         config = replace(config, speculation=SpeculationConfig("none"))
     plan, method = make_plan(config, started.size if started and started.size > 1 else None)
     spec, local = plan.spec, config.pipeline.transport == "local"

@@ -25,7 +25,7 @@ JUDGED_DRAFTS, LEAST_ACCEPTANCE = 50, 0.3
 
 
 def generate(config: Config) -> int:
-    """Every rank of torchrun's calls this, and only the driver touches files. Returns the exit code."""
+    """Returns the exit code. Under torchrun every rank calls this, but only the driver reads and writes job files."""
     with Pipeline(config, disposable=True) as pipeline, ExitStack() as files:
         if not pipeline.is_driver:
             pipeline.load()
@@ -80,7 +80,8 @@ def _prompt(config: Config) -> str:
 
 def _describe(settings: dict[str, Any]) -> str:
     shown = {name: value for name, value in settings.items() if name == "temperature" or value != params.RULES[name][0]}
-    return ", ".join(f"{name}={value!r}" for name, value in shown.items()) + " (greedy)" * (not settings["temperature"])
+    text = ", ".join(f"{name}={value!r}" for name, value in shown.items())
+    return text if settings["temperature"] else f"{text} (greedy)"
 
 
 def _stream(pipeline: Pipeline, prompt: str, sampling: dict[str, Any], style: Style) -> None:

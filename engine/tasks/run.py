@@ -11,7 +11,7 @@ from spd.engine.tasks.train import train
 from spd.stages.errors import InputError
 
 TASKS = {"generate": generate, "train": train, "bench": bench, "doctor": doctor}
-# Giving one of these to the task would have no effect. doctor takes any command line, to check it.
+# The settings that each task would ignore, and therefore rejects. `doctor` accepts any command line, to check it.
 UNREAD = {
     "generate": ("train", "bench", "checker"),
     "train": ("bench", "sampling", "prompt", "prompt_file", "report", "trace"),

@@ -1,4 +1,4 @@
-"""`task=train`: the weights of the chosen `speculation`."""
+"""`task=train`: trains the weights of the chosen `speculation` method."""
 
 from spd.configs.schema import Config
 from spd.engine.training.distillation import distil
@@ -9,7 +9,7 @@ from spd.stages.errors import InputError
 
 
 def train(config: Config) -> None:
-    """Every rank of torchrun's calls this."""
+    """Runs the method's training recipe. Under torchrun, every rank calls this."""
     recipe = method_class(config.speculation.method).recipe()
     if recipe and issubclass(recipe, CorpusRecipe):
         distil(config, recipe)

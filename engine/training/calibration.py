@@ -1,4 +1,4 @@
-"""Fits the lookup's bundled prior on text that the default model writes for itself.
+"""Fits the lookup drafter's bundled prior on the default model's answers to questions that it generates itself.
 
 python -m spd.engine.training.calibration
 """
@@ -23,13 +23,13 @@ from spd.stages.families import describe_model
 from spd.stages.loading.source import Source
 
 TEMPERATURES = (0.0, 0.0, 0.0, 0.0, 1.0, 1.0, 0.7, 0.3)
-RATES = (0.1, 0.05, 0.02, 0.01, 0.005, 0.002)  # one epoch at each
+RATES = (0.1, 0.05, 0.02, 0.01, 0.005, 0.002)  # learning rates, each used for one epoch
 
-Examples = dict[str, list[tuple[Evidence, int]]]  # by situation
+Examples = dict[str, list[tuple[Evidence, int]]]  # keyed by the situation that `evidence` names
 
 
 class Witness(LookupDrafter):
-    """Notes the evidence at every token, with the head's guesses and without them."""
+    """Records the lookup's evidence for every committed token, both with and without the head's guesses."""
 
     examples: Examples
 

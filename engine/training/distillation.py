@@ -1,4 +1,4 @@
-"""Training in two phases, either of which resumes: the target writes a corpus, and a drafter is fitted to it."""
+"""Trains in two resumable phases: the target generates a corpus, and then a drafter is fitted to it."""
 
 import logging
 import time
@@ -41,11 +41,11 @@ def distil(config: Config, kind: type[CorpusRecipe]) -> None:
 
     with Pipeline(config, recording, disposable=True) as pipeline, ExitStack() as held:
         if not pipeline.is_driver:
-            pipeline.load()  # which brings the plan
+            pipeline.load()  # a worker receives the plan while it loads
         recipe = kind(config, pipeline.plan.setup(config))
         job = _write_corpus(config, recipe, pipeline, held) if pipeline.is_driver else None
         pipeline.unload()
-        # Under torchrun, every rank takes a share of the fitting. Ranks that we started ourselves have ended.
+        # Under torchrun, every rank takes a share of the fitting. Workers that the driver started have exited by now.
         group = pipeline.launcher.group if isinstance(pipeline.launcher, TorchrunLauncher) else None
         job = group.share("training", job) if group else job
         assert job
@@ -94,7 +94,8 @@ def _fit(
     teacher = Teacher(**load_file(work / "teacher.safetensors", device=str(pipeline.rank.device)))
     schedule = Schedule(settings.epochs, settings.batch_tokens, settings.learning_rate, settings.seed)
     trainer = recipe.trainer(record, teacher, Corpus(work), schedule)
-    # Other settings, or more text, start the fit again from the same corpus.
+    # The file is named after the settings and the corpus size, so changing either restarts the fit but keeps the
+    # corpus.
     state = work / f"state-{digest(record['training']) % 16**8:08x}.pt"
     if state.exists():
         trainer.restore(state)

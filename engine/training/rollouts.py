@@ -1,4 +1,4 @@
-"""Runs a recipe that learns from problems: the target is split as in any job, and the driver trains."""
+"""Runs a recipe that learns from problems with known answers. The target runs as in any job, and the driver trains."""
 
 import logging
 from dataclasses import asdict
@@ -48,7 +48,7 @@ def learn_from_problems(config: Config, kind: type[ProblemRecipe]) -> None:
 
 
 def read_problems(path: Path, maker: RequestMaker, style: Style, shared: dict[str, Any]) -> tuple[list[Problem], str]:
-    """A job file's lines, and its digest."""
+    """Returns the job file's lines as problems, and the file's digest."""
     problems = []
     with JobFile(path) as file:
         for line in read_lines(file, style):
@@ -66,7 +66,7 @@ def read_problems(path: Path, maker: RequestMaker, style: Style, shared: dict[st
 
 
 class EngineSolver:
-    """The `Solver` of speculation/training/recipe.py."""
+    """Implements the `Solver` of speculation/training/recipe.py with a loaded pipeline."""
 
     def __init__(self, pipeline: Pipeline, problems: list[Problem], checker: Checker) -> None:
         self.problems, self.eos_tokens, self.device = problems, pipeline.maker.eos_tokens, pipeline.rank.device
@@ -90,7 +90,7 @@ class EngineSolver:
             pass
 
     def is_right(self, problem: Problem, tokens: list[int]) -> bool:
-        """The checker sees the text as a result would have it, cut at the first stop."""
+        """Runs the checker on the text as a result would contain it, that is, cut at the first stop condition."""
         (sequence,) = self._request(problem, problem.prompt, {}).sequences
         for token in tokens[len(problem.prompt) :]:
             if not sequence.finish_reason:

@@ -1,4 +1,4 @@
-"""Openings from which a chat model invents its own training questions. An empty one leaves it free."""
+"""Opening words from which a chat model invents its own training questions. An empty opening allows any question."""
 
 from spd.engine.requests.prompts import RequestMaker, Style
 
@@ -45,6 +45,6 @@ OPENINGS = (
 
 
 def question_start(maker: RequestMaker, opening: str, style: Style) -> list[int]:
-    """A chat that breaks off inside the user's turn."""
+    """Returns the tokens of a chat that ends inside the user's turn, after `opening`, for the model to continue."""
     assert maker.tokenizer
     return maker.tokenizer.encode(maker.render(MARKER, style).partition(MARKER)[0] + opening, templated=True)

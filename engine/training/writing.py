@@ -1,4 +1,4 @@
-"""Has the engine write the training text, and records the target's features as it goes."""
+"""Generates the training text with the engine, and records the target's hidden states along the way."""
 
 import random
 from collections import deque
@@ -40,7 +40,7 @@ class Recording(Method):
 
 @dataclass
 class Task:
-    """A prompt to answer. With `first_target`, it holds its answer already, from that token on."""
+    """A prompt to answer. If `first_target` is set, `tokens` already includes the answer, from that index on."""
 
     number: int
     tokens: list[int]
@@ -48,7 +48,7 @@ class Task:
 
 
 class Writer:
-    """Prompts are numbered and seeded by number, so an interrupted run only writes what is missing."""
+    """Generates the corpus. Prompts are numbered and seeded by number, so a resumed run adds only what is missing."""
 
     def __init__(self, pipeline: Pipeline, corpus: Corpus, settings: Any, style: Style) -> None:
         recorder = pipeline.driver.drafter
@@ -56,7 +56,7 @@ class Writer:
         self._engine, self._maker, self._recorder = pipeline.engine, pipeline.maker, recorder
         self._corpus, self._settings, self._style = corpus, settings, style
         self._written = sum(len(corpus.targets(index)) for index in range(len(corpus)))
-        self._promised = 0  # the most that the answers in progress may add
+        self._promised = 0  # the most tokens that the answers in progress may add
         self._questions: deque[Task] = deque()
         self._answering: dict[Request, Task] = {}
 
@@ -64,7 +64,7 @@ class Writer:
         numbers = (number for number in count() if number not in self._corpus.numbers)
         shard: dict[int, Example] = {}
         with Progress("writing", self._settings.tokens, "tokens", self._written) as progress:
-            # A run also ends when the last questions are not yet answered, or answers came out short.
+            # `engine.run` can end below the token goal, if questions still await answers or answers came out short.
             while self._written < self._settings.tokens:
                 before = self._written, len(self._questions)
                 with closing(self._engine.run(self._requests(given, numbers))) as ticks:
@@ -136,7 +136,10 @@ class Writer:
 
 
 def tasks_from_file(path: Path, maker: RequestMaker, style: Style) -> tuple[Iterator[Task], str]:
-    """A job file's prompts, and the file's digest. A chat that ends with an answer is learnt as it stands."""
+    """Returns a job file's prompts as tasks, and the file's digest.
+
+    A chat that ends with an assistant message is trained on as it is, with no new answer generated.
+    """
 
     def tasks() -> Iterator[Task]:
         with JobFile(path) as file:
@@ -148,7 +151,7 @@ def tasks_from_file(path: Path, maker: RequestMaker, style: Style) -> tuple[Iter
                 except InputError as error:
                     raise InputError(f"{path}, line {line.line}: {error}") from None
 
-    for _ in tasks():  # a bad line should not surface hours in
+    for _ in tasks():  # check every line now, so that a bad one does not fail the run hours later
         pass
     with JobFile(path) as file:
         return tasks(), file.digest()

@@ -20,11 +20,11 @@ from spd.engine.llm import LLM
 from spd.stages.backends.choice import obstacle
 from spd.stages.families import describe_model
 
-TOLERANCE = 0.03  # of the logits' size, in bfloat16
+TOLERANCE = 0.03  # the error allowed in bfloat16, relative to the norm of the logits
 PROMPT, TOKENS = 300, 64
 NCCL_SECONDS = 240
 
-Route = tuple[str, bool]  # kernels, and whether as graphs
+Route = tuple[str, bool]  # the kernels' name, and whether they run in CUDA graphs
 
 
 class Skipped(Exception):
@@ -38,7 +38,7 @@ def require_kernels(kernels: str, shape: Shape, device: torch.device) -> None:
 
 @torch.inference_mode()
 def own_checks(shape: Shape, device: torch.device) -> str:
-    """Those that the Triton backend makes as it loads."""
+    """Runs the self-checks that the Triton backend makes as it loads."""
     require_kernels("triton", shape, device)
     backend: Any = StageProbe(shape, device, "triton", True, PROMPT).backend
     backend.sampler  # noqa: B018 - it is checked when it is first asked for
@@ -49,7 +49,7 @@ def own_checks(shape: Shape, device: torch.device) -> str:
 
 @torch.inference_mode()
 def same_logits(shape: Shape, device: torch.device, tested: Route, reference: Route) -> str:
-    """Of a prompt, one token, a chain and a tree."""
+    """Compares the two routes' logits for a prompt, a single token, a chain of drafts and a tree."""
     require_kernels(tested[0], shape, device)
 
     def logits(kernels: str, graphs: bool) -> list[torch.Tensor]:
@@ -65,7 +65,10 @@ def same_logits(shape: Shape, device: torch.device, tested: Route, reference: Ro
 
 
 def same_bits(shape: Shape, device: torch.device, prompts: int = 8) -> str:
-    """In bfloat16, where random weights have more near-ties than trained ones. Half of the prompts are sampled."""
+    """Checks that tokens and logprobs are identical alone, in a batch, and with speculation on two stages.
+
+    It runs in bfloat16, where random weights have more near-ties than trained ones. Half of the prompts are sampled.
+    """
     require_kernels("triton", shape, device)
     batch = [[1 + index, 2, 3] * (1 + index * PROMPT // (3 * prompts)) for index in range(prompts)]
     settings = [
@@ -83,7 +86,7 @@ def same_bits(shape: Shape, device: torch.device, prompts: int = 8) -> str:
         for name, engine in engines.items():
             with LLM(folder, max_context=PROMPT + TOKENS + 3, **fixed, **engine) as llm:
                 if "width" in engine:
-                    llm.generate(batch, settings)  # from which the lookup learns what to draft
+                    llm.generate(batch, settings)  # this first run teaches the lookup what to draft
                 results = llm.generate(batch, settings)
             logprobs[name] = [result.logprobs for result in results]
             accepted += sum(result.stats["accepted"] for result in results)
@@ -95,7 +98,10 @@ def same_bits(shape: Shape, device: torch.device, prompts: int = 8) -> str:
 
 
 def text(folder: str, device: str, stages: int, transport: str) -> list[list[int]]:
-    """In float32, so that near-ties fall alike. The second answer repeats the first, which the lookup drafts."""
+    """Generates the same answer twice, so that the lookup can draft the second from the first.
+
+    It runs in float32, so that near-ties resolve the same way in every run.
+    """
     engine: dict[str, Any] = {"width": 4, "dtype": "float32", "max_batch": 2, "max_rows": 16, "max_context": 256}
     with LLM(folder, stages, transport=transport, device=device, **engine) as llm:
         results = [llm.generate([[1, 2, 3]], SamplingParams(max_tokens=TOKENS))[0] for _ in range(2)]
@@ -105,7 +111,7 @@ def text(folder: str, device: str, stages: int, transport: str) -> list[list[int
 
 
 def same_text(shape: Shape, device: torch.device, transport: str) -> str:
-    """Two stages against one. The transport is `local`, `auto`, or `one card`."""
+    """Checks that two stages give the same text as one. `transport` is `local`, `auto` or `one card`."""
     if transport == "auto" and torch.cuda.device_count() < 2:
         raise Skipped("it needs two GPUs")
     with model_folder(shape) as folder:
@@ -116,8 +122,11 @@ def same_text(shape: Shape, device: torch.device, transport: str) -> str:
 
 
 def _on_one_card(folder: str, device: torch.device) -> list[list[int]]:
-    """NCCL refuses two ranks on one GPU. With a host id each, it takes them for two machines and uses sockets."""
-    store = Store.host()  # in the place of torchrun's
+    """Runs two NCCL ranks on one GPU.
+
+    NCCL normally refuses that. Given different host ids, it treats the ranks as two machines and uses sockets.
+    """
+    store = Store.host()  # stands in for torchrun's store
     shared = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
     shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1", "LOCAL_RANK": "0"}
     shared |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}

@@ -1,4 +1,4 @@
-"""Puts figures into words, and holds the Triton kernels' against what they should reach."""
+"""Describes the timings in words, and compares the Triton kernels' timings with their performance goals."""
 
 from spd.engine.bench.gpu.stage_probe import TREE_ROWS
 from spd.engine.bench.gpu.timing import BATCH, LONG, LONG_TREE, ONE, PREFILL, SAMPLED, TREE, Figures, Workload
@@ -22,11 +22,11 @@ def describe(figures: Figures, workload: Workload) -> str:
 def judge(
     figures: dict[str, Figures], workload: Workload, weight_bytes: int, bandwidth: float, same_bits: bool | None
 ) -> list[str]:
-    """`figures` are by engine, for one shape. `weight_bytes` are read for each token. One line for each goal."""
+    """Returns one line per goal. `figures` holds one shape's timings by engine; `weight_bytes` are read per token."""
     ours = figures.get("triton", {})
 
     def ratio(name: str, others: list[str]) -> float | None:
-        """Our time ÷ the best of theirs."""
+        """Returns the Triton time divided by the best time among `others`, or None if either is missing."""
         theirs = [figures[other][name] for other in others if name in figures.get(other, {})]
         return ours[name] / min(theirs) if theirs and name in ours else None
 

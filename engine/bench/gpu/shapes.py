@@ -13,7 +13,7 @@ Shape = dict[str, Any]
 
 
 def _like(model_type: str, context: int, *sizes: int, **others: Any) -> Shape:
-    """`sizes` are those of `llama_config`."""
+    """Builds a model config. `sizes` are the positional arguments of `llama_config`."""
     return llama_config(*sizes) | {"model_type": model_type, "max_position_embeddings": context} | others
 
 

@@ -29,7 +29,7 @@ class StageProbe:
         self._stage = Stage(target, range(target.spec.num_layers), (), self._size)
 
     def packet(self, position: int, rows: int, children: int = 1) -> Packet:
-        """Rows from this position on, in which each has so many children: 1 makes a chain."""
+        """Builds a tree of `rows` rows rooted at `position`, with `children` children per node. 1 gives a chain."""
         block = self.backend.block_size
         tree = Tree([0] * (position + 1), Sampler(), SpareSlots(self._size.spare_slots(block)), block, 1)
         tree.blocks, nodes = list(range(2, self._size.blocks)), [tree.root]
@@ -45,7 +45,7 @@ class StageProbe:
         return self._lm_head(self._stage(packet, None)[-1])
 
     def seconds(self, packet: Packet, ticks: int) -> float:
-        """The median. Each run ends in a sync, as a tick does."""
+        """Returns the median time to run the packet. Each run ends in a device sync, as a tick does."""
         times = []
         for _ in range(1 + ticks):
             start = time.perf_counter()

@@ -38,7 +38,10 @@ class Workload:
         return self.long + self.tokens + 1
 
     def time(self, generate: Generate, vocabulary: int, names: tuple[str, ...]) -> Figures:
-        """A step's time is its share of what `tokens` more tokens add to the first. Each time is the best round's."""
+        """Times each named case, taking the best of the rounds.
+
+        A decode step's time is the extra time to generate `tokens` more tokens after the first, divided by `tokens`.
+        """
         cases = {ONE: (1, self.short), SAMPLED: (1, self.short), LONG: (1, self.long), BATCH: (self.batch, self.short)}
 
         def seconds(count: int, length: int, tokens: int, sampled: bool = False) -> float:
@@ -75,7 +78,7 @@ def time_spd(shape: Shape, device: torch.device, workload: Workload, kernels: st
 
 @torch.inference_mode()
 def time_trees(shape: Shape, device: torch.device, workload: Workload, kernels: str) -> Figures:
-    """The stage and the LM head alone, on a binary tree: the driver's own time is not the kernels'."""
+    """Times a binary tree relative to one row. Only the stage and the LM head run, to leave out the driver's time."""
     require_kernels(kernels, shape, device)
     if describe_model(shape).delta_layers:
         raise Skipped("a recurrent model drafts no trees")
@@ -91,7 +94,7 @@ def time_transformers(shape: Shape, device: torch.device, workload: Workload, co
 
     with device:
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**shape), dtype=torch.bfloat16).eval()
-    cache = {"cache_implementation": "static"} if compiled else {}  # with which `generate` compiles, on a GPU
+    cache = {"cache_implementation": "static"} if compiled else {}  # on a GPU, a static cache makes `generate` compile
 
     def generate(prompts: list[list[int]], tokens: int, sampled: bool) -> object:
         ids = torch.tensor(prompts, device=device)
@@ -99,7 +102,7 @@ def time_transformers(shape: Shape, device: torch.device, workload: Workload, co
         mask = torch.ones_like(ids)
         return model.generate(ids, attention_mask=mask, max_new_tokens=tokens, **cache, **settings).tolist()
 
-    # Each new size of batch or cache would be compiled again, for minutes.
+    # The compiled model runs only one case, because each new batch or cache size takes minutes to compile.
     return workload.time(generate, shape["vocab_size"], (ONE,) if compiled else (ONE, SAMPLED, BATCH, PREFILL))
 
 
