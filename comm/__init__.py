@@ -1,1 +1,1 @@
-"""Messages and transports between ranks. The only user of torch.distributed."""
+"""Messages and transports between ranks. This is the only package that uses torch.distributed."""

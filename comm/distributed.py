@@ -12,8 +12,9 @@ from torch import Tensor
 from spd.comm.store import LOOPBACK, Placement, Store
 from spd.comm.transport import PeerLost, Transfers, Transport
 
-FRAME_BYTES = 4096  # a message's length and its beginning; the rest, if any, follows
-TENSOR, FRAME, REST = range(3)  # Gloo tags, one per ordered lane
+# A message's first send has this fixed size. It holds the length and the first bytes; any rest is a second send.
+FRAME_BYTES = 4096
+TENSOR, FRAME, REST = range(3)  # Gloo tags. Transfers with the same tag arrive in order.
 # A Gloo wait that expires closes its connection for good, so deadlines are left to the Watchdog.
 FOREVER = timedelta(days=365)
 
@@ -26,7 +27,7 @@ def _wait(peer: int, work: Any) -> None:
 
 
 class GlooTransport(Transport):
-    """Uses a group of its own, so the program's default process group is left alone."""
+    """Sends messages and tensors over a private Gloo group, so the program's default process group is left alone."""
 
     name = "Gloo"
 
@@ -55,7 +56,8 @@ class GlooTransport(Transport):
         for tag, part in ((FRAME, data[:FRAME_BYTES]), (REST, data[FRAME_BYTES:])):
             if part:
                 self._posted.append((peer, self._start(self._group.send, peer, part, tag)))
-        # Gloo cannot be polled, so sends are reaped once they are older than any packet in flight.
+        # A Gloo send cannot be polled for completion. So we wait only for sends that are older than any packet still in
+        # the pipeline, which have already been received.
         while len(self._posted) > 4 * self._group.size() + 16:
             _wait(*self._posted.popleft())
 
@@ -72,7 +74,8 @@ class GlooTransport(Transport):
         rest = bytearray(max(0, end - FRAME_BYTES))
         if rest:
             _wait(peer, self._start(self._group.recv, peer, rest, REST))
-        if end > 4:  # an empty message is the last. Asking early saves the next one a round trip.
+        # Posting the next receive now saves that message a round trip. An empty message is the peer's last one.
+        if end > 4:
             self._expect(peer)
         return bytes((frame + rest)[4:end])
 
@@ -83,7 +86,7 @@ class GlooTransport(Transport):
             _wait(peer, work)
 
     def add_up(self, tensor: Tensor) -> None:
-        """Sums it over all ranks, in place."""
+        """Sums the tensor over all ranks, in place (an all-reduce)."""
         self._group.allreduce([tensor]).wait()
 
     def close(self, failed: bool = False) -> None:
@@ -95,17 +98,17 @@ class GlooTransport(Transport):
 
 
 class NcclTransport(GlooTransport):
-    """Tensors go through one eagerly made communicator, in one batch per exchange.
+    """Sends tensors over one NCCL communicator, created at start-up, and messages over Gloo.
 
-    The host never waits for them: `wait` only orders the device's stream. `backend` lets the same calls
-    run over Gloo where there is no GPU.
+    Each exchange is one batch of sends and receives. The host never blocks on them: `wait` only orders the device's
+    stream. Passing `backend="gloo"` runs the same calls where there is no GPU.
     """
 
     name = "NCCL"
 
     def __init__(self, store: Store, place: Placement, device: torch.device, backend: str = "nccl") -> None:
         super().__init__(store, place)
-        if store.port is not None:  # we started these ranks, so they are all on this machine
+        if store.port is not None:  # spd started these ranks itself, so they are all on one host
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         bound: dict[str, Any] = {"device_id": device} if device.type == "cuda" else {}
         self._tensors: Any
@@ -115,7 +118,7 @@ class NcclTransport(GlooTransport):
                 backend, store=prefixed, rank=place.rank, world_size=place.size, timeout=FOREVER, **bound
             )
             self._tensors = dist.group.WORLD
-        elif store.port is None:  # the script has a group of its own over the same ranks
+        elif store.port is None:  # under torchrun, the user's script already has a group over these ranks
             self._tensors = dist.new_group(backend=backend, timeout=FOREVER, **bound)
         else:
             raise RuntimeError("This process already has a process group. Close the other LLM first.")
@@ -132,7 +135,7 @@ class NcclTransport(GlooTransport):
         dist.all_reduce(tensor, group=self._tensors)
 
     def abort(self) -> None:
-        """Frees a host that waits for a transfer which will never come. Safe from another thread."""
+        """Aborts the communicator, to unblock a host that waits for a lost transfer. Any thread may call this."""
         tensors, self._tensors = self._tensors, None
         if tensors is not None:
             dist.distributed_c10d._abort_process_group(tensors)

@@ -16,7 +16,8 @@ class LocalNetwork:
     def __init__(self, size: int) -> None:
         self.changed = threading.Condition()
         self.failure: RankFailure | None = None
-        # By (source, destination). A transfer leaves both of its queues when it is matched.
+        # These queues are keyed by (source rank, destination rank). A send and a receive leave their queues together,
+        # when they are matched.
         self.messages: dict[tuple[int, int], deque[bytes]] = defaultdict(deque)
         self.sends: dict[tuple[int, int], deque[Tensor]] = defaultdict(deque)
         self.receives: dict[tuple[int, int], deque[Tensor]] = defaultdict(deque)
@@ -39,7 +40,7 @@ class LocalNetwork:
             received.view(-1).copy_(sent.view(-1))
 
     def wait(self, rank: int, done: Callable[[], bool], what: str) -> None:
-        """The caller holds the lock."""
+        """Blocks until `done()` is true, or raises the network's failure. The caller must hold `changed`."""
         self._waiting[rank] = (done, what)
         try:
             self.look_for_deadlock()

@@ -1,7 +1,7 @@
-"""The transport between CPU ranks on one machine.
+"""The transport between CPU ranks on one host.
 
-Gloo hands every transfer to a thread of its own. When all cores are computing, that thread has none to
-run on, and a tick loses a millisecond or more. Here a rank reads and writes Unix sockets itself.
+Gloo hands every transfer to a helper thread. When all cores are computing, that thread has no core to run on, and a
+tick loses a millisecond or more. Here each rank reads and writes Unix sockets itself.
 """
 
 import os
@@ -23,12 +23,12 @@ from spd.comm.store import Placement, Store
 from spd.comm.transport import PeerLost, Transfers
 
 MESSAGES, TENSORS = range(2)
-# Waking a sleeping core costs both ends time, so a rank that has a core to itself polls this long first.
+# Waking a sleeping core slows both sender and receiver, so a rank with its own core polls this long before it blocks.
 SPIN_SECONDS = 0.05
 
 
 class Lane:
-    """An ordered stream to and from one peer. What the socket cannot take at once, a thread sends later."""
+    """An ordered byte stream to and from one peer. A background thread sends what the socket cannot take at once."""
 
     def __init__(self, connection: socket.socket, peer: int, spin_seconds: float = 0.0) -> None:
         self._socket, self._peer, self._spin_seconds = connection, peer, spin_seconds
@@ -67,7 +67,7 @@ class Lane:
 
     def close(self) -> None:
         with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)  # also ends a send that waits for a hung peer
+            self._socket.shutdown(socket.SHUT_RDWR)  # This also interrupts a send that is blocked on a hung peer.
         self._overflow.shutdown(cancel_futures=True)
         self._socket.close()
 
@@ -77,16 +77,16 @@ def _bytes_of(tensor: Tensor) -> memoryview:
 
 
 class SocketTransport(GlooTransport):
-    """Gloo stays for sums over all ranks."""
+    """Sends messages and tensors over Unix sockets. Gloo is still used for the all-reduce in `add_up`."""
 
     name = "Gloo and Unix sockets"
 
     def __init__(self, store: Store, place: Placement, gather: Callable[[Any], list[Any]], polls: bool = False) -> None:
-        """`polls` is for ranks that each have cores of their own."""
+        """Connects to every other rank. Set `polls` to busy-wait for data, if each rank has cores of its own."""
         super().__init__(store, place)
         self._lanes: dict[tuple[int, int], Lane] = {}
         spin = SPIN_SECONDS if polls else 0.0
-        # The folder is private to the user, and short enough for a socket's address whatever TMPDIR is.
+        # The folder is private to the user. It is in /tmp because TMPDIR may be too long for a socket's address.
         with tempfile.TemporaryDirectory(dir="/tmp") as folder, socket.socket(socket.AF_UNIX) as listener:
             listener.bind(str(Path(folder, "rank")))
             listener.listen(2 * place.size)
@@ -96,7 +96,7 @@ class SocketTransport(GlooTransport):
                     connection.connect(address)
                     connection.sendall((2 * place.rank + kind).to_bytes(4))
                     self._lanes[peer, kind] = Lane(connection, peer, spin)
-            gather(None)  # every connection is now waiting, so `accept` cannot hang
+            gather(None)  # After this barrier every peer has connected, so `accept` cannot hang.
             while len(self._lanes) < 2 * (place.size - 1):
                 connection = listener.accept()[0]
                 peer, kind = divmod(int.from_bytes(connection.recv(4, socket.MSG_WAITALL)), 2)

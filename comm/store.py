@@ -15,11 +15,11 @@ CONNECT_TIMEOUT = timedelta(minutes=30)
 
 StoreGone = dist.DistNetworkError
 
-_pipelines = count()  # every rank builds its pipelines in the same order
+_pipelines = count()  # Numbers the pipelines. Every rank builds them in the same order, so the numbers agree.
 
 
 class Placement(NamedTuple):
-    """A process among its peers."""
+    """A process's rank and the number of ranks, both in the whole job and on its own node."""
 
     rank: int
     size: int
@@ -36,26 +36,27 @@ def torchrun_place() -> Placement | None:
 
 @cache
 def _torchrun_store() -> dist.Store:
-    """Joined once per process: a second rendezvous on the same address can hang."""
+    """Joins torchrun's store once per process, because a second rendezvous on the same address can hang."""
     return next(dist.rendezvous("env://", timeout=CONNECT_TIMEOUT))[0]
 
 
 class Store:
-    """Holds JSON values. No call waits for a key, so a rank can look out for failures meanwhile."""
+    """A shared store of JSON values. No call waits for a key, so a polling rank can also check for failures."""
 
     def __init__(self, store: dist.Store, port: int | None = None) -> None:
         self.torch_store = store
-        self.port = port  # of a store that we host, or that our parent does
+        self.port = port  # Set if this process or its parent hosts the store, and None under torchrun.
 
     @classmethod
     def of_torchrun(cls) -> "Store":
-        # torchrun's store outlives restarts, and a process may build several pipelines in turn.
+        # The prefix keeps keys apart: torchrun's store outlives restarts, and a process may build several pipelines.
         prefix = f"spd/{os.getenv('TORCHELASTIC_RESTART_COUNT', '0')}/{next(_pipelines)}"
         return cls(dist.PrefixStore(prefix, _torchrun_store()))
 
     @classmethod
     def host(cls) -> "Store":
-        listener = socket.create_server((LOOPBACK, 0))  # on its own, the store would listen everywhere
+        # Without a socket from us, TCPStore would listen on every interface.
+        listener = socket.create_server((LOOPBACK, 0))
         port = listener.getsockname()[1]
         store = dist.TCPStore(
             LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
@@ -70,7 +71,7 @@ class Store:
         self.torch_store.set(key, json.dumps(value))
 
     def put_first(self, key: str, value: Any) -> Any:
-        """Returns the value that got there first."""
+        """Sets the key unless it is already set, and returns the value that it then holds."""
         return json.loads(self.torch_store.compare_set(key, "", json.dumps(value)))
 
     def get(self, key: str) -> Any:

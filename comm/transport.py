@@ -1,4 +1,4 @@
-"""What the rank loops need from a network."""
+"""The interface through which the driver and worker loops talk to other ranks."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -19,37 +19,39 @@ class PeerLost(RankFailure):
 
 
 class Transport(ABC):
-    """Two lanes. Messages go from host to host, and announce the sizes of the tensors that follow.
+    """Carries messages and tensors between ranks, on two separate lanes.
 
-    Tensors obey NCCL's rules: no buffering and no tags, matched by order alone, with equal sizes and
-    dtypes on both ends. A rank waits for work on the message lane, out of reach of NCCL's watchdog.
+    Messages go from host to host, and announce the sizes of the tensors that follow. Tensors obey NCCL's rules: there
+    is no buffering and there are no tags, so sends and receives are matched by order alone, and their sizes and dtypes
+    must be equal. An idle rank waits on the message lane, where NCCL's watchdog cannot time it out.
     """
 
     name: str
 
     @abstractmethod
     def post(self, peer: int, message: bytes) -> None:
-        """Returns without waiting for the peer."""
+        """Sends a message, and returns without waiting for the peer to take it."""
 
     @abstractmethod
     def take(self, peer: int) -> bytes:
-        """The peer's next message, however long it takes."""
+        """Blocks until the peer's next message arrives, with no timeout, and returns it."""
 
     @abstractmethod
     def exchange(self, sends: Transfers = (), receives: Transfers = ()) -> None:
-        """One group of transfers, which progress together. The rank's next group waits for all of them."""
+        """Runs the sends and receives concurrently, as one group. The rank's next group starts after all of them."""
 
     @abstractmethod
     def close(self, failed: bool = False) -> None:
-        """After a failure, nothing waits for a peer."""
+        """Releases the connections. If `failed` is set, it does not wait for any peer."""
 
 
 class Rotated(Transport):
-    """Numbers the ranks from `first` on, round the ring."""
+    """Renumbers the ranks of another transport: peer i here is rank (first + i) % size there."""
 
     def __init__(self, inner: Transport, first: int, size: int) -> None:
         self.name = inner.name
-        self._inner, self._ranks = inner, [(first + index) % size for index in range(size)]
+        self._inner = inner
+        self._ranks = [(first + index) % size for index in range(size)]
 
     def post(self, peer: int, message: bytes) -> None:
         self._inner.post(self._ranks[peer], message)

@@ -11,22 +11,26 @@ from spd.comm.store import Placement, Store
 from spd.comm.transport import RankFailure
 
 POLL_SECONDS = 0.25
-Step = AbstractContextManager[Any]  # entered for each step of work, and never while waiting for a peer
+# A rank enters this context for each step of work, and never while it waits for a peer.
+Step = AbstractContextManager[Any]
 
 
 @dataclass(frozen=True)
 class Failure:
     message: str
-    rank: int  # the one at fault
-    witness: int  # the one that reported it
-    kind: str = "error"  # or "input" (the user can put it right), "silent" or "signal"
+    rank: int  # the rank at fault
+    witness: int  # the rank that reported the failure
+    kind: str = "error"  # or "input" (the user can fix it), "silent" (a hang) or "signal" (an interrupt)
 
 
 class StepCounter:
-    """The Step that lets a Watchdog see a rank hang. Loading is not a step, so it may take any time."""
+    """A Step that counts entries and exits, so that the Watchdog can see when its own rank is stuck in a step.
+
+    Loading the model is not a step, so it may take any time.
+    """
 
     def __init__(self) -> None:
-        self.count = 0  # odd inside a step
+        self.count = 0  # The count is odd while a step is running.
 
     def __enter__(self) -> None:
         self.count += 1
@@ -36,9 +40,10 @@ class StepCounter:
 
 
 class Watchdog:
-    """One thread trades heartbeats over the store. Another keeps time, since a store call can block.
+    """Detects failed ranks with two background threads.
 
-    Time is counted in polls, so a pipeline that is suspended and resumed as a whole carries on.
+    One thread exchanges heartbeats through the store. The other checks the timeouts, since a store call can block. Time
+    is counted in polls and not by the clock, so suspending and resuming the whole pipeline causes no timeout.
     """
 
     def __init__(
@@ -49,13 +54,13 @@ class Watchdog:
         on_failure: Callable[[Failure], None],
         exits: Callable[[], dict[int, int]] = dict,
     ) -> None:
-        """`exits` gives the exit codes of ranks that are our children and have ended."""
+        """Starts the threads. `exits` returns the exit code, by rank, of each child process that has ended."""
         self.steps = StepCounter()
         self.failure: Failure | None = None
-        self.peers = set(range(place.size)) - {place.rank}  # whose silence counts
+        self.peers = set(range(place.size)) - {place.rank}  # the ranks whose heartbeats are checked
         self._board, self._place, self._timeout = store, place, timeout
         self._on_failure, self._exits = on_failure, exits
-        self._beats: dict[int, int] = {}  # a rank appears with its first heartbeat
+        self._beats: dict[int, int] = {}  # Each peer's latest heartbeat. A peer cannot time out before its first.
         self._stopped = threading.Event()
         self._threads = [threading.Thread(target=loop, daemon=True) for loop in (self._trade, self._keep_time)]
         for thread in self._threads:
@@ -67,7 +72,7 @@ class Watchdog:
             thread.join(timeout=1)
 
     def report(self, message: str, rank: int, kind: str = "error") -> Failure:
-        """Returns the pipeline's first failure: later ones are only its echoes."""
+        """Publishes a failure, and returns the first one that any rank reported, since later ones follow from it."""
         failure = Failure(message, rank, self._place.rank, kind)
         agreed = [failure]
 
@@ -75,7 +80,7 @@ class Watchdog:
             try:
                 agreed.append(Failure(**self._board.put_first("failure", asdict(failure))))
             except RuntimeError:
-                return  # the store went with its host
+                return  # The process that hosted the store has died.
 
         if self.failure is None:
             thread = threading.Thread(target=publish, daemon=True)
@@ -104,17 +109,20 @@ class Watchdog:
                         self._beats[peer] = heard
                 self._stopped.wait(POLL_SECONDS)
         except RuntimeError:
-            if not self._stopped.wait(1):  # a peer's own report, or the end of the run, comes first
-                # The driver hosts the store of ranks that it started; torchrun's is on the first node.
+            # The store is gone. Allow a second for a more exact report, or for the run to end.
+            if not self._stopped.wait(1):
+                # Blame the store's host: the driver (the last rank) if it started the ranks, or else the first node of
+                # the torchrun job.
                 rank = 0 if self._board.port is None else self._place.size - 1
                 self.report(f"rank {rank} or its node is gone: it crashed or was killed", rank)
 
     def _keep_time(self) -> None:
         me = self._place.rank
-        unchanged: dict[int, tuple[int, int]] = {}  # rank -> its last count, and the polls since
+        unchanged: dict[int, tuple[int, int]] = {}  # rank -> (its last count, polls since that count changed)
         while self.failure is None and not self._stopped.wait(POLL_SECONDS):
             counts = {rank: count for rank, count in dict(self._beats).items() if rank in self.peers}
-            if (steps := self.steps.count) % 2:
+            steps = self.steps.count
+            if steps % 2:  # this rank is inside a step
                 counts[me] = steps
             for rank, count in counts.items():
                 last, polls = unchanged.get(rank, (0, 0))
@@ -137,4 +145,5 @@ class Watchdog:
 def describe_exit(rank: int, code: int) -> str:
     if code > 0:
         return f"rank {rank} exited with code {code}"
-    return f"rank {rank} was killed by signal {-code}" + (", perhaps for lack of memory" if code == -9 else "")
+    hint = ", perhaps for lack of memory" if code == -9 else ""
+    return f"rank {rank} was killed by signal {-code}{hint}"

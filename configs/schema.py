@@ -8,9 +8,9 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @dataclass
 class SamplingParams:
-    """None leaves a setting to the next source: the job, generation_config.json, then the built-in value."""
+    """A field that is None takes its value from the job, then generation_config.json, then the built-in default."""
 
-    temperature: float | None = None  # 0: greedy
+    temperature: float | None = None  # 0 means greedy decoding
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
@@ -59,7 +59,7 @@ class CacheConfig:
 
 @dataclass
 class TrainConfig:
-    """None leaves a setting to the method's own default."""
+    """A field that is None takes the default of the method being trained."""
 
     tokens: int | None = None
     answer_tokens: int | None = None
@@ -110,7 +110,7 @@ class Config:
     output: str | None = None
     report: str | None = None
     trace: str | None = None
-    chat: Any = "auto"  # or true, or false
+    chat: Any = "auto"  # "auto", true or false
     system_prompt: str | None = None
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     sampling: SamplingParams = field(default_factory=SamplingParams)

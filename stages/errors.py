@@ -1,4 +1,4 @@
-"""The error that a user can put right."""
+"""The error for mistakes that the user can fix, and a helper that suggests a spelling."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -10,6 +10,6 @@ class InputError(ValueError):
 
 
 def near_miss(word: str, choices: Iterable[str]) -> str | None:
-    """The choice that `word` is probably a misspelling of."""
+    """Returns the choice that `word` is probably a misspelling of, or None if no choice is close."""
     matches = get_close_matches(normalize("NFKC", word).strip().lower(), list(choices), n=1, cutoff=0.8)
     return matches[0] if matches else None

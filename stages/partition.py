@@ -20,11 +20,13 @@ def check_split(layers: list[int], stages: int, num_layers: int) -> None:
 
 
 def balanced_split(costs: list[int], extras: list[int], least_last: int = 1) -> list[int]:
-    """Layers per stage that make the slowest stage fastest. Stage s has `extras[s]` of other work.
+    """Returns the number of layers for each stage that minimises the load of the slowest stage.
 
-    The last stage gets at least `least_last` layers, and the others at least one.
+    Layer i costs `costs[i]`, and stage s has `extras[s]` of other work. The last stage gets at least `least_last`
+    layers, and the others at least one.
     """
-    stages, before = len(extras), [0, *accumulate(costs)]
+    stages = len(extras)
+    before = [0, *accumulate(costs)]  # before[i] is the total cost of the layers before layer i
     if stages > len(costs):
         raise InputError(
             f"{stages} stages are more than the model's {len(costs)} layers. Use at most {len(costs)} stages."
@@ -32,7 +34,10 @@ def balanced_split(costs: list[int], extras: list[int], least_last: int = 1) -> 
 
     @cache
     def best(stage: int, first: int) -> tuple[list[int], list[int]]:
-        """The loads from `stage` on, largest first so that they compare as wanted, and their split."""
+        """Returns (loads, layer counts) for the best split of the layers from `first` over the stages from `stage`.
+
+        The loads are sorted largest first, so comparing two lists compares their slowest stages first.
+        """
         if stage == stages - 1:
             return [before[-1] - before[first] + extras[stage]], [len(costs) - first]
         options = []

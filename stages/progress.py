@@ -40,11 +40,12 @@ class Progress:
         if self._bar is not None:
             self._bar.set_postfix_str(detail, refresh=False)
             self._bar.update(count)
-            if now - self._shown > 1:  # long requests finish rarely, but the rates move
+            if now - self._shown > 1:  # Redraw every second, since the rates change even when no request finishes.
                 self._shown = now
                 self._bar.refresh()
         elif now - self._shown >= LINE_SECONDS:
-            self._shown, gained = now, self._done - self._done_before
+            self._shown = now
+            gained = self._done - self._done_before
             left = tqdm.format_interval(self.seconds * (self._total - self._done) / gained) if gained else "?"
             parts = [f"{self._label} {self._done}/{self._total} {self._unit}", detail, f"{left} left"]
             log.info("%s", ", ".join(filter(None, parts)))

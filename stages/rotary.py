@@ -11,7 +11,7 @@ SCALED_TYPES = ("linear", "llama3", "yarn")
 
 
 def rotary_from_config(config: Any, head_dim: int) -> tuple[list[float], float, int]:
-    """The frequencies, the factor on cos and sin, and the context length that the scaling allows."""
+    """Returns the rotary frequencies, the factor on cos and sin, and the context length that the scaling allows."""
     parameters, context = config.rope_parameters, config.max_position_embeddings
     kind = parameters.get("rope_type", "default")
     if kind == "default":
@@ -26,21 +26,22 @@ def rotary_from_config(config: Any, head_dim: int) -> tuple[list[float], float, 
 
     config.head_dim = head_dim
     frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config)
-    if kind != "llama3":  # the others are often added to a config whose length is left unchanged
+    # Linear and YaRN scaling are often added to a config without raising its max_position_embeddings.
+    if kind != "llama3":
         original = parameters.get("original_max_position_embeddings") or context
         context = max(context, int(original * (parameters.get("factor") or 1)))
     return frequencies.tolist(), float(scale), context
 
 
 def turns(positions: Tensor, frequencies: Tensor, scale: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """cos and signed sin for `rotate`: [rows] -> 2 x [rows, 1, rotated dimensions]."""
+    """Returns the cos and the signed sin that `rotate` takes: [rows] -> 2 x [rows, 1, rotated dimensions]."""
     angles = positions[:, None, None].float() * frequencies
     cos, sin = angles.cos() * scale, angles.sin() * scale
     return torch.cat([cos, cos], -1).to(dtype), torch.cat([-sin, sin], -1).to(dtype)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """x is [..., rows, heads, dim]. Of the first r dimensions, j pairs with j + r/2."""
+    """Rotates the first r = cos.shape[-1] dimensions of x, [..., rows, heads, dim], pairing j with j + r/2."""
     size = cos.shape[-1]
     if size < x.shape[-1]:
         return torch.cat([rotate(x[..., :size], cos, sin), x[..., size:]], -1)

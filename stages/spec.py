@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 @dataclass
 class ModelSpec:
-    """Plain values only, so that the driver can hand it to the other ranks as JSON."""
+    """A model's architecture. It holds only plain values, so that the driver can send it to other ranks as JSON."""
 
     family: str
-    dtype: str  # of the checkpoint
+    dtype: str  # the dtype in which the checkpoint is stored
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -39,7 +39,8 @@ class ModelSpec:
     shared_expert_size: int = 0
     normalise_experts: bool = True
 
-    delta_layers: list[int] = field(default_factory=list)  # gated delta net in place of attention
+    # the layers that have a gated delta net in place of attention
+    delta_layers: list[int] = field(default_factory=list)
     delta_key_heads: int = 0
     delta_value_heads: int = 0
     delta_key_dim: int = 0
@@ -48,7 +49,7 @@ class ModelSpec:
 
     @property
     def delta_channels(self) -> int:
-        """Width of a delta layer's q, k and v together."""
+        """The width of a gated delta net layer's q, k and v together."""
         return 2 * self.delta_key_heads * self.delta_key_dim + self.delta_value_heads * self.delta_value_dim
 
     @property
@@ -57,14 +58,14 @@ class ModelSpec:
 
     @property
     def layer_costs(self) -> list[int]:
-        """The parameters that one token reads in each layer."""
+        """The number of parameters that one token reads in each layer."""
         return [self.layer_parameters(layer, active=True) for layer in range(self.num_layers)]
 
     def window_of(self, layer: int) -> int:
         return self.window if layer in self.window_layers else 0
 
     def layer_parameters(self, layer: int, *, active: bool = False) -> int:
-        """Size of a layer's matrices: all of them, or only those that one token reads."""
+        """Counts the parameters in a layer's matrices. With `active`, it counts only those that one token reads."""
         if layer in self.delta_layers:
             mixer = self.delta_channels + 2 * self.delta_value_heads * (self.delta_value_dim + 1)
         else:

@@ -1,4 +1,4 @@
-"""Some consecutive layers of the target, with their caches."""
+"""A pipeline stage: consecutive layers of the target model, with their KV cache and recurrent states."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
@@ -16,16 +16,22 @@ from spd.stages.packet import TOKEN, CacheSize, Ints, Packet
 
 
 def output_levels(layers: range, taps: Collection[int]) -> list[int]:
-    """The levels that a stage returns: the taps inside it, and its end. Level j is after j layers."""
+    """Returns the levels whose hidden states a stage outputs. Level j is the hidden state after j layers.
+
+    They are the `taps` (the levels that a drafter reads) that this stage computes, and the stage's last level.
+    """
     return [layer + 1 for layer in layers if layer + 1 in taps or layer + 1 == layers.stop]
 
 
 class ExtraRows(ABC):
-    """Rows of a drafter's that join a packet in the MLPs, so that those weights are read once for both."""
+    """A drafter's rows that go through each MLP together with a packet's, so the weights are read once for both."""
 
     @abstractmethod
     def through_mlp(self, layers_left: int, mlp: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """Called for each layer, with the packet's rows. Returns mlp(x). The stage's last layer has 1 left."""
+        """Returns mlp(x) for the packet's rows x, and may run the extra rows in the same call.
+
+        It is called once per layer. `layers_left` counts the current layer, so it is 1 at the stage's last layer.
+        """
 
 
 class Stage:
@@ -70,18 +76,20 @@ class Stage:
         )
 
     def __call__(self, packet: Packet, hidden: Tensor | None, extra: ExtraRows | None = None) -> Tensor:
-        """[rows, hidden], or nothing on the first stage -> [output levels, rows, hidden]"""
+        """Runs a packet: `hidden` [rows, hidden] -> [output levels, rows, hidden]. The first stage takes None."""
         self.skip(packet)
-        arrays, self._extra = self._advance(packet), extra
-        return self.runner(packet, arrays, hidden, eager=bool(extra or (self.recurrent and self.recurrent.needs_eager)))
+        arrays = self._advance(packet)
+        self._extra = extra
+        eager = bool(extra or (self.recurrent and self.recurrent.needs_eager))
+        return self.runner(packet, arrays, hidden, eager=eager)
 
     def skip(self, packet: Packet) -> None:
-        """All that a packet still needs when its rows are known to be wrong."""
+        """Applies a packet's KV cache moves without running its rows. A packet of rejected drafts needs only this."""
         if len(packet.moves):
             self.cache.move(packet.moves)
 
     def _advance(self, packet: Packet) -> dict[str, Ints]:
-        """The arrays that `_compute` reads. Recurrent states count the packet as run from here on."""
+        """Returns the arrays that `_compute` reads, and marks the packet as run in the recurrent cache."""
         arrays: dict[str, Ints] = {"tokens": packet.rows[:, TOKEN]} if self._embedding else {}
         return arrays | self.recurrent.advance(packet) if self.recurrent else arrays
 

@@ -17,7 +17,7 @@ CHOICES = {"cpu": ("native", "portable", "torch", "triton"), "cuda": ("triton", 
 
 
 def obstacle(kernels: str, dtype: torch.dtype, spec: ModelSpec, device: str = "cuda") -> str | None:
-    """Why these kernels cannot run here, if they cannot."""
+    """Returns the reason why these kernels cannot run with this device, dtype and model, or None if they can."""
     if kernels in ("native", "portable"):
         return "they do not compute in float64" if dtype == torch.float64 else native.MISSING
     if kernels == "triton":

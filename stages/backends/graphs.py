@@ -1,4 +1,4 @@
-"""Replays a computation on packets as CUDA graphs. The cache says which graphs there are, and what each reads."""
+"""Runs packets through CUDA graphs. The KV cache decides which graphs are recorded, and lays out their inputs."""
 
 from collections.abc import Callable
 from math import ceil, prod
@@ -11,25 +11,29 @@ from torch import Tensor
 from spd.stages.backends.interface import Backend, Bucket, Cache, Shapes, View
 from spd.stages.packet import CacheSize, Ints, Packet, largest_packets
 
-# Inputs are the caller's integer arrays, on the device, and "hidden". The result's rows are dimension -2.
+# A forward pass. Its dict holds the caller's integer arrays, on the device, and the hidden states under "hidden".
+# Dimension -2 of its result is the packet's rows.
 Compute = Callable[[View, dict[str, Tensor]], Tensor]
 
-NEARLY_FREE_ROWS = 128  # up to here a packet's time goes on reading weights, so padding costs little
+NEARLY_FREE_ROWS = 128  # Up to this many rows, reading the weights dominates, so padding costs little.
 
 
 class CudaRecorder:
-    """One rank's graphs never run at once, and their results are copied out, so they share memory."""
+    """Captures a function as a CUDA graph, and returns a function that replays it.
+
+    A rank's graphs share one memory pool. That is safe because they never run at once and their results are copied out.
+    """
 
     def __init__(self) -> None:
         self._stream = torch.cuda.Stream()
         self._alive: WeakSet[Callable[[], Tensor]] = WeakSet()
 
     def __call__(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        if not self._alive:  # a pool ends with its last graph, and its handle cannot be used again
+        if not self._alive:  # A pool is freed with its last graph, and its handle cannot be reused.
             self._pool = torch.cuda.graph_pool_handle()
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            function()  # loads kernels and workspaces, which a capture may not do
+            function()  # This warm-up loads kernels and allocates workspaces, which is not allowed in a capture.
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             output = function()
@@ -47,20 +51,26 @@ def doublings(first: int, last: int) -> list[int]:
 
 
 def row_buckets(most: int) -> list[int]:
-    """The row counts that get a graph: powers of two, and the points between them where rows cost time."""
+    """Returns the row counts that get a graph: the powers of two below `most`, and `most` itself.
+
+    From NEARLY_FREE_ROWS up, padding costs time, so the midpoints between the powers get a graph too.
+    """
     powers = doublings(1, most)
     return sorted({*powers, *(rows * 3 // 2 for rows in powers if NEARLY_FREE_ROWS <= rows < most * 2 / 3)})
 
 
 class PaddedArrays:
-    """Named int64 arrays in a run of int32 words. They are padded with zeros, which address nobody's memory."""
+    """Lays out named int64 arrays of fixed shapes in one int32 buffer.
+
+    The padding is zeros, which address block 0 and state 0. Those belong to no request.
+    """
 
     def __init__(self, shapes: Shapes) -> None:
         self._places: dict[str, tuple[slice, tuple[int, ...]]] = {}
         self.words = 0
         for name, shape in shapes.items():
             self._places[name] = slice(self.words, self.words + 2 * prod(shape)), shape
-            self.words += 4 * ceil(prod(shape) / 2)  # each starts at a multiple of 16 bytes, like any new tensor
+            self.words += 4 * ceil(prod(shape) / 2)  # Each array is aligned to 16 bytes, like a new tensor.
 
     def write(self, arrays: dict[str, Ints], words: Ints) -> None:
         words[: self.words] = 0
@@ -75,9 +85,9 @@ class PaddedArrays:
 class Runner:
     """Runs `compute` through the cheapest graph that holds the packet, or eagerly if there is none.
 
-    `shapes(rows)` gives the padded shapes of the caller's arrays. `arrays_of(packet)` gives the arrays for a
-    rehearsal, if zeros will not do. Graphs are recorded at start-up, while no transfer is posted, because
-    recording waits for the whole device.
+    `shapes(rows)` gives the padded shapes of the caller's arrays. `arrays_of(packet)` gives the arrays that `rehearse`
+    runs with; without it, they are zeros. Graphs are recorded at start-up, while no transfer is pending, because
+    recording synchronises the whole device.
     """
 
     def __init__(
@@ -89,13 +99,14 @@ class Runner:
         shapes: Callable[[int], Shapes],
         tails_only: bool = False,
         *,
-        hidden_size: int = 0,  # of the hidden states that come with a packet, if any do
-        most_rows: int | None = None,  # if that is more than a packet of the scheduler's has
+        hidden_size: int = 0,  # the width of the hidden states that come with a packet; 0 if none do
+        most_rows: int | None = None,  # the most rows in one call, if that exceeds the scheduler's `size.max_rows`
         most_graph_rows: int | None = None,
         arrays_of: Callable[[Packet], dict[str, Ints]] | None = None,
     ) -> None:
         self.backend, self.cache, self.compute = backend, cache, compute
-        self._size, self._shapes, self._hidden_size, self._arrays_of = size, shapes, hidden_size, arrays_of
+        self._size, self._hidden_size = size, hidden_size
+        self._shapes, self._arrays_of = shapes, arrays_of
         self._most_rows = most_rows or size.max_rows
         buckets = cache.buckets(size, tails_only) if backend.recorder else []
         self._arrays = {
@@ -103,9 +114,10 @@ class Runner:
             for bucket in buckets
             if most_graph_rows is None or bucket.rows <= most_graph_rows
         }
-        # All the graphs read one buffer, which holds the caller's arrays and then the bucket's own words.
+        # All graphs read one input buffer. It holds the caller's arrays, followed by the bucket's layout of the packet.
         words = max((arrays.words + bucket.words for bucket, arrays in self._arrays.items()), default=0)
-        self._host, self._device = np.zeros(words, np.int32), backend.zeros(words, dtype=torch.int32)
+        self._host = np.zeros(words, np.int32)
+        self._device = backend.zeros(words, dtype=torch.int32)
         rows = max((bucket.rows for bucket in self._arrays), default=0)
         self._hidden = backend.zeros(rows, hidden_size, dtype=backend.activation_dtype)
         self.graphs: dict[Bucket, Callable[[], Tensor]] = {}
@@ -115,9 +127,11 @@ class Runner:
     def __call__(
         self, packet: Packet, arrays: dict[str, Ints], hidden: Tensor | None = None, *, eager: bool = False
     ) -> Tensor:
-        if self.graphs and not eager and (bucket := self.bucket(packet)):
+        bucket = self.bucket(packet) if self.graphs and not eager else None
+        if bucket:
             self._upload(bucket, packet, arrays, hidden)
-            return self.graphs[bucket]()[..., : packet.size, :].clone(memory_format=torch.contiguous_format)
+            padded_output = self.graphs[bucket]()
+            return padded_output[..., : packet.size, :].clone(memory_format=torch.contiguous_format)
         inputs = {name: self.backend.upload(values) for name, values in arrays.items()}
         return self.compute(self.cache.view(packet), inputs if hidden is None else inputs | {"hidden": hidden})
 
@@ -125,7 +139,7 @@ class Runner:
         return next((bucket for bucket in self._arrays if bucket.holds(packet)), None)
 
     def record(self) -> None:
-        for bucket in reversed(self._arrays):  # the smaller reuse the larger's memory
+        for bucket in reversed(self._arrays):  # Largest first, so that the smaller graphs reuse its memory.
             self.graphs[bucket] = self._record(bucket)
 
     def forget(self) -> None:
@@ -148,9 +162,10 @@ class Runner:
         padded = self._arrays[bucket]
         padded.write(arrays, self._host)
         end = padded.words + bucket.write(packet, self._host[padded.words :])
-        # From pageable memory, so the host buffer is free again when the call returns.
+        # The host buffer is pageable, not pinned, so it can be overwritten as soon as this call returns.
         self._device[:end].copy_(torch.from_numpy(self._host[:end]), non_blocking=True)
         if hidden is not None:
             self._hidden[: packet.size] = hidden
-            if packet.size < bucket.rows:  # stale rows would each be routed to experts of their own
+            # Zeroed padding rows all choose the same experts. Stale ones would each cause other experts to be read.
+            if packet.size < bucket.rows:
                 self._hidden[packet.size : bucket.rows].zero_()

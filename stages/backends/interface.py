@@ -17,11 +17,12 @@ from spd.stages.backends.sampler import SamplerKernels
 from spd.stages.packet import CacheSize, Ints, Packet
 from spd.stages.spec import ModelSpec
 
-BLOCK_SIZE = 16  # slots; the native kernels keep a block as one panel
+BLOCK_SIZE = 16  # Slots per KV cache block. The native kernels need this to equal their panel width, kPanel.
 
-# Records a function's device work once, and returns what replays it into the same output tensor.
+# A Recorder records a function's device work once, and returns a function that replays it. Every replay writes to the
+# same output tensor.
 Recorder = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
-Shapes = dict[str, tuple[int, ...]]  # of named integer arrays
+Shapes = dict[str, tuple[int, ...]]  # the shapes of integer arrays, by name
 
 
 @dataclass
@@ -34,32 +35,38 @@ class Norm:
 
 
 class Linear(ABC):
-    """residual + gate(norm(x) W^T + bias), each part optional. A gated map's outputs are [gate; up]."""
+    """Computes residual + gate(norm(x) W^T + bias), where the norm, bias, gate and residual are optional.
+
+    In a gated map the rows of W are [gate; up], and the gate step returns silu(gate) * up.
+    """
 
     @abstractmethod
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor: ...
 
     @abstractmethod
     def rows(self, indices: Tensor) -> Tensor:
-        """Rows of W as activations: an embedding lookup."""
+        """Returns the given rows of W in the activation dtype, which is an embedding lookup."""
 
 
 @dataclass(frozen=True, eq=False)
 class AttentionLayer:
-    """One layer's part of a cache, and how it attends."""
+    """An attention layer's index in the KV cache, its sliding window, and its norms on q and k."""
 
     index: int
-    window: int  # 0: none
+    window: int  # 0 means no sliding window
     q_norm: Norm | None
     k_norm: Norm | None
 
 
 class View(ABC):
-    """A packet, made ready once for all the layers that attend over one cache."""
+    """A packet's attention metadata, prepared once and shared by all the layers that use one KV cache."""
 
     @abstractmethod
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
-        """Rotates, stores and attends: [rows, (heads + 2 kv_heads) dim] -> [rows, heads dim]."""
+        """Applies RoPE, writes k and v to the KV cache, and attends.
+
+        [rows, (heads + 2 kv_heads) x dim] -> [rows, heads x dim]
+        """
 
 
 class DenseLayer(NamedTuple):
@@ -77,25 +84,28 @@ Fused = Callable[[View, Tensor], Tensor]  # [rows, hidden] -> [output layers, ro
 
 
 class Bucket(ABC):
-    """The packets that one graph serves, and how they are laid out in its int32 input, which starts as zeros."""
+    """The packets that one graph can run, and their layout in its int32 input buffer.
+
+    The buffer holds zeros while the graph is recorded.
+    """
 
     rows: int
-    words: int  # the input's length
+    words: int  # the length of the input buffer, in int32 words
 
     @abstractmethod
     def holds(self, packet: Packet) -> bool: ...
 
     @abstractmethod
     def write(self, packet: Packet, words: Ints) -> int:
-        """Fills the host's copy of the input. Returns how many leading words the device needs."""
+        """Writes the packet into the host's copy of the input. Returns how many leading words must be uploaded."""
 
     @abstractmethod
     def view(self, words: Tensor) -> View:
-        """Called while the graph is recorded, with the device's copy."""
+        """Returns a View that reads the device's copy of the input. It is called while the graph is recorded."""
 
 
 class Cache(ABC):
-    """Keys and values of some layers, addressed by slot."""
+    """The KV cache of some layers, addressed by slot."""
 
     @abstractmethod
     def view(self, packet: Packet) -> View: ...
@@ -104,41 +114,42 @@ class Cache(ABC):
     def move(self, moves: Ints) -> None: ...
 
     def buckets(self, size: CacheSize, tails_only: bool) -> list[Bucket]:
-        """The graphs worth recording, cheapest first. `tails_only` promises that every packet has tails."""
+        """Returns the buckets to record, cheapest first. With `tails_only`, the caller's packets all have tails."""
         return []
 
     def allocate(self) -> None:
-        """Follows a change of the backend's `block_limit`. Only a cache that is among its `caches` needs this."""
+        """Reallocates the cache after the backend's `block_limit` changes. Only those in `Backend.caches` need it."""
         raise NotImplementedError
 
     def fuse(self, layers: Sequence[DenseLayer]) -> Fused | None:
-        """All these layers as one call with the same results, if the backend has one."""
+        """Returns one function that runs all these layers with the same results, or None if the backend has none."""
         return None
 
 
 class ExpertWeights(NamedTuple):
-    """The rows of one expert's two matrices, in pieces."""
+    """One expert's two matrices, each as consecutive slices of its rows."""
 
     gate_up: Iterable[Tensor]
     down: Iterable[Tensor]
 
 
 class RoutedExperts(ABC):
-    most_graph_rows = sys.maxsize  # with more, the host must wait for the router
+    # With more rows than this, the host reads the router's result, so a CUDA graph cannot be used.
+    most_graph_rows = sys.maxsize
 
     @abstractmethod
     def __call__(self, x: Tensor, router_logits: Tensor) -> Tensor:
-        """The weighted sum of each row's best experts: [rows, hidden] and [rows, experts] -> [rows, hidden]"""
+        """Returns the weighted sum of each row's top experts: [rows, hidden], [rows, experts] -> [rows, hidden]."""
 
 
 class DeltaLayer(NamedTuple):
-    """One gated delta net layer's part of a recurrent cache, and its small weights, in float32 or wider."""
+    """A gated delta net layer's index in the recurrent cache, and its small weights, in float32 or wider."""
 
     number: int
     convolution: Tensor  # [channels, kernel]
     rate: Tensor  # [value heads]; the log of a step's decay is rate * softplus(a + step_bias)
     step_bias: Tensor
-    norm: Norm  # of a head's output
+    norm: Norm  # applied to each head's output
 
 
 class RecurrentCache(ABC):
@@ -148,28 +159,31 @@ class RecurrentCache(ABC):
 
     @abstractmethod
     def shapes(self, rows: int) -> Shapes:
-        """Of the arrays that `advance` returns, padded for a graph."""
+        """Returns the shapes to which the arrays from `advance` are padded in a graph of this many rows."""
 
     @abstractmethod
     def advance(self, packet: Packet) -> dict[str, Ints]:
-        """Called once for each packet. Returns the arrays that `mix` reads."""
+        """Marks the packet as run, and returns the arrays that `mix` reads. Call it exactly once per packet."""
 
     @abstractmethod
     def mix(self, layer: DeltaLayer, projected: Tensor, inputs: dict[str, Tensor]) -> Tensor:
-        """Convolves, recurs, normalises and gates: [rows, (q k v, b, a, gate)] -> [rows, value heads x dim]"""
+        """Applies the convolution, the recurrence, the norm and the output gate.
+
+        `projected` is [rows, (q k v, b, a, gate)], and the result is [rows, value heads x value dim].
+        """
 
 
 class Computation(Protocol):
     """Something that runs packets over a cache, such as a stage or a drafter's head."""
 
     def record(self) -> None:
-        """Records its graphs."""
+        """Records the computation's graphs."""
 
     def forget(self) -> None:
-        """Drops them."""
+        """Drops the recorded graphs."""
 
     def rehearse(self) -> None:
-        """Runs its largest packets, in block 0."""
+        """Runs the largest possible packets, so that peak memory can be measured. They use only block 0."""
 
 
 class Backend(ABC):
@@ -179,10 +193,10 @@ class Backend(ABC):
     activation_dtype: torch.dtype
     block_size: int
     recorder: Recorder | None = None
-    block_limit = sys.maxsize  # no cache holds more blocks, whatever it asks for
+    block_limit = sys.maxsize  # an upper limit on the blocks of each KV cache, whatever size it was created with
 
     def __init__(self) -> None:
-        self.caches: WeakSet[Cache] = WeakSet()  # those that follow `block_limit`
+        self.caches: WeakSet[Cache] = WeakSet()  # the KV caches that `resize` reallocates
         self.computations: WeakSet[Computation] = WeakSet()
 
     @abstractmethod
@@ -196,7 +210,7 @@ class Backend(ABC):
         bias: Tensor | None = None,
         gated: bool = False,
     ) -> Linear:
-        """`pieces` are the rows of W, in order."""
+        """Builds a linear map. `pieces` are consecutive slices of the rows of W, which is [outputs, inputs]."""
 
     @abstractmethod
     def cache(self, spec: ModelSpec, layers: int, blocks: int) -> Cache: ...
@@ -212,8 +226,12 @@ class Backend(ABC):
     def sampler(self) -> SamplerKernels: ...
 
     def resize(self, blocks: int) -> None:
-        """Empties every cache, and gives it up to so many blocks. Graphs hold addresses, so they are recorded anew."""
-        self.block_limit, computations = blocks, list(self.computations)
+        """Reallocates every KV cache, empty, with at most `blocks` blocks.
+
+        The graphs hold the old caches' addresses, so they are recorded again.
+        """
+        self.block_limit = blocks
+        computations = list(self.computations)
         for each in computations:
             each.forget()
         if self.device.type == "cuda":
@@ -228,16 +246,17 @@ class Backend(ABC):
         return torch.promote_types(self.dtype, torch.float32)
 
     def norm(self, weight: Tensor, eps: float, offset: float = 0.0) -> Norm:
-        dtype = self.precise_dtype if offset else self.activation_dtype  # 1 + w would round w away
+        # In 16 bits, 1 + w would lose most of a small w.
+        dtype = self.precise_dtype if offset else self.activation_dtype
         return Norm(weight.to(self.device, dtype) + offset, eps)
 
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
-        """On a CPU, the pages are taken from the system only when they are first written."""
+        """Returns zeros on the device. On a CPU, each page takes up memory only once it is first written."""
         if self.device.type != "cpu" or prod(shape) == 0:
             return torch.zeros(shape, dtype=dtype, device=self.device)
         pages = mmap.mmap(-1, prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
         return torch.frombuffer(pages, dtype=dtype).view(shape)
 
     def upload(self, values: Ints | Sequence[int]) -> Tensor:
-        """As int64, without waiting for the device."""
+        """Copies the values to the device as int64, without synchronising."""
         return torch.from_numpy(np.array(values, dtype=np.int64)).to(self.device, non_blocking=True)

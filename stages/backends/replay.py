@@ -1,4 +1,4 @@
-"""How far each request's recurrent state has come on one stage, and so what a packet must replay."""
+"""Tracks how many positions each request's recurrent state covers on a stage, and so which ones a packet replays."""
 
 from typing import NamedTuple
 
@@ -7,17 +7,17 @@ from spd.stages.spec import ModelSpec
 
 
 def ring_size(spec: ModelSpec, lookahead: int) -> int:
-    """Room for the positions that are not settled, and for those that the convolution sees before them."""
+    """Returns a ring's length: the unsettled positions, plus the earlier ones that the convolution reads."""
     return lookahead + spec.delta_kernel - 1
 
 
 class Replay(NamedTuple):
-    """One segment's work. The state covers `settled` positions before it, and `keep` after it."""
+    """The work for one segment. Its state covers `settled` positions before the segment runs, and `keep` afterwards."""
 
     first_row: int
     rows: int
     state: int
-    position: int  # of the first row
+    position: int  # the position of the segment's first row
     settled: int
     keep: int
 
@@ -30,7 +30,8 @@ class Progress:
         replays = []
         for first, count, state, committed in packet.segments.tolist():
             start = int(packet.rows[first, POSITION])
-            settled, end = self._settled[state] if start else 0, start + count
+            settled = self._settled[state] if start else 0  # position 0 starts a new sequence
+            end = start + count
             assert committed >= end or end - settled <= self._lookahead, "drafts ran further ahead than the ring allows"
             self._settled[state] = min(committed, end)
             replays.append(Replay(first, count, state, start, settled, self._settled[state]))

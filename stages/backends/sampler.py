@@ -1,4 +1,4 @@
-"""What sampling needs from a device. `speculation/sampling.py` explains the rule, and makes the keys."""
+"""The kernels that sampling needs. `speculation/sampling.py` explains the sampling rule and makes the noise keys."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -15,11 +15,11 @@ STRIDE, MIXER = 0x9E3779B97F4A7C15, ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB13
 class SamplingRow(NamedTuple):
     """How to sample from one row of logits."""
 
-    temperature: float = 0.0  # 0: greedy, with no noise
-    top_k: int = 0  # 0: off
+    temperature: float = 0.0  # 0 means greedy, with no noise
+    top_k: int = 0  # 0 turns top-k off
     top_p: float = 1.0
     min_p: float = 0.0
-    key: int = 0  # of the noise; a signed 64-bit integer
+    key: int = 0  # the seed of the row's noise, a signed 64-bit integer
 
 
 class SamplerKernels(ABC):
@@ -27,23 +27,25 @@ class SamplerKernels(ABC):
 
     @abstractmethod
     def penalise(self, logits: Tensor, edits: NDArray[np.float64]) -> Tensor:
-        """A copy in float32 or wider. `edits` is [4, logits to change]: row, token, divisor and subtrahend.
+        """Returns a penalised copy of the logits, in float32 or wider.
 
-        A positive logit is divided and a negative one multiplied, as in transformers' repetition penalty.
+        `edits` is [4, logits to change], and gives each one's row, token, divisor and subtrahend. A positive logit is
+        divided by the divisor and a negative one is multiplied by it, as in transformers' repetition penalty. The
+        subtrahend is then subtracted.
         """
 
     @abstractmethod
     def filtered(self, logits: Tensor, rows: Sequence[SamplingRow]) -> Tensor:
-        """Log-probabilities up to a constant, after temperature, top-k, top-p and min-p, in that order."""
+        """Returns unnormalised log-probabilities after temperature, top-k, top-p and min-p, applied in that order."""
 
     @abstractmethod
     def perturbed(self, scores: Tensor, rows: Sequence[SamplingRow], tokens: Tensor) -> Tensor:
-        """Adds Gumbel noise to the rows that sample. `tokens` are the ids of the columns."""
+        """Adds Gumbel noise to the rows that are not greedy. `tokens` gives the token id of each column."""
 
     @abstractmethod
     def choose(self, logits: Tensor, rows: Sequence[SamplingRow]) -> Tensor:
-        """The argmax of the filtered and perturbed logits: -> [rows]"""
+        """Returns each row's token, [rows]: the argmax of its filtered and perturbed logits."""
 
     @abstractmethod
     def likeliest(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """Each row's `count` best tokens, best first, and its logsumexp: [rows, count] and [rows, 1]."""
+        """Returns each row's top `count` tokens, best first, and its logsumexp: [rows, count] and [rows, 1]."""

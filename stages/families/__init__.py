@@ -20,9 +20,9 @@ def families() -> dict[str, ModuleType]:
 
 
 def describe_model(raw: dict[str, Any]) -> ModelSpec:
-    """Refuses what we cannot run exactly, from the config alone."""
+    """Builds the spec from a parsed config.json. Raises InputError for a model that spd cannot run exactly."""
     family = _find_family(raw)
-    # Imported here: it takes seconds, and only the driver reads configs.
+    # Importing transformers takes seconds, and only the driver reads configs, so the import is not at the top.
     from transformers import AutoConfig
 
     try:

@@ -1,1 +1,1 @@
-"""The parts of a decoder layer. Each takes the residual stream, [rows, hidden], and returns it."""
+"""The parts of a decoder layer. Each takes the residual stream, [rows, hidden], and returns it updated."""

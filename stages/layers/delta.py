@@ -1,9 +1,9 @@
 """Gated delta net layers (Qwen3.5), which can be rolled back although they are recurrent.
 
-A request's state covers only its *settled* positions, which are never taken back. The inputs of later
-positions wait in a small ring, by position, where a correction overwrites them as it would in a KV
-cache. Each segment is computed from the settled state through the ring, and moves the state on as far
-as the driver has committed.
+A request's recurrent state covers only its *settled* positions: committed ones, which are never rolled back. The inputs
+of later positions are kept in a small ring buffer, indexed by position, where a corrected token overwrites a rejected
+draft as it would in a KV cache. Each segment starts from the settled state, replays the inputs in the ring, and then
+runs its own rows. The stored state advances only as far as the driver has committed.
 """
 
 from torch import Tensor
@@ -14,8 +14,10 @@ from spd.stages.loading.loader import Loader
 
 class DeltaNet:
     def __init__(self, layer: Loader, cache: RecurrentCache, cache_index: int) -> None:
-        spec, backend, load = layer.spec, layer.backend, layer.under("linear_attn")
-        heads, values = spec.delta_value_heads, spec.delta_value_heads * spec.delta_value_dim
+        spec, backend = layer.spec, layer.backend
+        load = layer.under("linear_attn")
+        heads = spec.delta_value_heads
+        values = heads * spec.delta_value_dim
         parts = {"in_proj_qkv": spec.delta_channels, "in_proj_b": heads, "in_proj_a": heads, "in_proj_z": values}
         self.project = load.linear(parts, spec.hidden_size, layer.norm("input_layernorm", spec.hidden_size))
         self.output = load.linear({"out_proj": spec.hidden_size}, values)

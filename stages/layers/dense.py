@@ -1,4 +1,4 @@
-"""The two halves of a decoder layer. Each takes the residual stream [rows, hidden] and returns it."""
+"""A decoder layer's attention and MLP. Each takes the residual stream, [rows, hidden], and returns it updated."""
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ class Attention:
 
 
 def _split_gate(load: Loader, norm: Norm, queries: int, keys: int) -> tuple[Linear, Linear]:
-    """q_proj holds each head's query and then its gate. Returns the qkv map and the gate's."""
+    """Returns the qkv map and the output gate's map. In the checkpoint, q_proj holds each head's query, then gate."""
     spec = load.spec
 
     def read(kind: str, *width: int) -> tuple[list[Tensor], Tensor]:

@@ -25,14 +25,15 @@ class Experts:
         normed = self.norm(x)
         y = self.routed(normed, self.router(normed))
         if self.shared:
-            # Widened first: PyTorch rounds a sigmoid differently in the last few elements of a tensor.
+            # The sigmoid runs in float64 because PyTorch rounds it differently in the last few elements of a tensor,
+            # which would make a row's result depend on its place in the batch.
             gate = self.shared_gate(normed).double().sigmoid().to(x.dtype)
             y += gate * self.shared.down(self.shared.gate_up(normed))
         return y.add_(x)
 
 
 def _read_experts(load: Loader) -> Iterator[ExpertWeights]:
-    """Checkpoints hold either a tensor per expert, or one for all of them."""
+    """Yields each expert's weights. A checkpoint has either separate tensors per expert, or stacked ones for all."""
     count, size, hidden = load.spec.experts, load.spec.expert_size, load.spec.hidden_size
 
     def pieces(name: str, *shape: int) -> Iterator[Tensor]:

@@ -1,1 +1,1 @@
-"""From a model's name to a backend's linear maps: its files, their tensors, and the loader."""
+"""Model loading: finds a model's files, reads their tensors, and builds a backend's linear maps from them."""

@@ -13,7 +13,7 @@ from spd.stages.spec import ModelSpec
 
 @dataclass
 class Loader:
-    """Names are relative to `prefix`, and come without their ".weight"."""
+    """Loads the weights under one prefix. Names are relative to it, and `norm` and `linear` append ".weight"."""
 
     backend: Backend
     spec: ModelSpec
@@ -32,14 +32,17 @@ class Loader:
     def linear(
         self, parts: dict[str, int], inputs: int, norm: Norm | None = None, bias: bool = False, gated: bool = False
     ) -> Linear:
-        """One map whose outputs are those of all `parts` (name -> outputs), in order."""
+        """Fuses the matrices in `parts` (name -> number of outputs) into one linear map, with outputs in that order."""
         pieces = [self.weights.pieces(f"{self.prefix}{name}.weight", n, inputs) for name, n in parts.items()]
         biases = torch.cat([self.tensor(f"{name}.bias", n) for name, n in parts.items()]) if bias else None
         return self.backend.linear(chain(*pieces), sum(parts.values()), inputs, norm=norm, bias=biases, gated=gated)
 
 
 class Target(Loader):
-    """The target model on one rank. Its two ends are read when first used, and only once if they are tied."""
+    """The target model on one rank. The embedding and the LM head are loaded on first use.
+
+    If they are tied and the LM head is loaded first, the embedding shares its weights.
+    """
 
     def __init__(self, backend: Backend, spec: ModelSpec, weights: Weights) -> None:
         super().__init__(backend, spec, weights, weights.prefix)
@@ -50,7 +53,7 @@ class Target(Loader):
 
     @cached_property
     def lm_head(self) -> Linear:
-        """With the final norm."""
+        """The LM head, which applies the final norm to its input first."""
         name = f"{self.prefix}embed_tokens" if self.spec.tied else "lm_head"
         root = Loader(self.backend, self.spec, self.weights)
         return root.linear({name: self.spec.vocab_size}, self.spec.hidden_size, self.final_norm)
@@ -62,6 +65,6 @@ class Target(Loader):
         return self.linear({"embed_tokens": self.spec.vocab_size}, self.spec.hidden_size)
 
     def activations(self, *shape: int) -> torch.Tensor:
-        """An unset [*shape, hidden] tensor."""
+        """Returns an uninitialised [*shape, hidden] tensor for activations, on the backend's device."""
         backend = self.backend
         return torch.empty(*shape, self.spec.hidden_size, dtype=backend.activation_dtype, device=backend.device)

@@ -1,4 +1,4 @@
-"""Weights that come from nowhere, for timing a model's shape without downloading it."""
+"""Random weights, for timing a model's architecture without downloading its checkpoint."""
 
 from collections.abc import Iterator
 from zlib import crc32
@@ -10,7 +10,7 @@ from spd.stages.loading.weights import Weights
 
 
 class RandomWeights(Weights):
-    """Any tensor that is asked for, drawn on the device. Its name is its seed, so every rank draws the same."""
+    """Generates any requested tensor on the device. Its name seeds the generator, so all ranks get the same values."""
 
     prefix = "model."
 
@@ -21,7 +21,7 @@ class RandomWeights(Weights):
     def pieces(self, name: str, *shape: int) -> Iterator[Tensor]:
         generator = self._generator.manual_seed(crc32(name.encode()))
         noise = torch.randn(shape, generator=generator, device=generator.device, dtype=torch.bfloat16)
-        if len(shape) == 1:  # a norm's gains, most often
+        if len(shape) == 1:  # A vector is usually a norm's weight, so its values are near 1.
             yield noise.mul_(0.1).add_(1)
-        else:  # activations keep about the same size from layer to layer
+        else:  # Scaling by 1 / sqrt(inputs) keeps activations about the same size from layer to layer.
             yield noise if "embed" in name else noise.mul_(shape[-1] ** -0.5)

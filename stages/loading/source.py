@@ -1,4 +1,4 @@
-"""Where a model's files come from: a folder, or a hub repository, one file at a time."""
+"""Finds a model's files in a local folder, or downloads them one at a time from the Hugging Face hub."""
 
 import json
 from dataclasses import dataclass
@@ -16,7 +16,8 @@ class Source:
     @classmethod
     def of_model(cls, name: str, revision: str | None = None) -> "Source":
         """Pins a hub model to a commit, so that every rank reads the same one."""
-        source = cls(str(Path(name).expanduser().resolve()) if Path(name).expanduser().is_dir() else name)
+        folder = Path(name).expanduser()
+        source = cls(str(folder.resolve()) if folder.is_dir() else name)
         if source.is_local and revision:
             raise InputError(f"revision= applies to hub models, and {name} is a folder. Leave it out.")
         source.revision = revision
@@ -28,7 +29,7 @@ class Source:
         return Path(self.name).is_dir()
 
     def find(self, filename: str) -> Path | None:
-        """The file, downloaded if need be; None if the model has no such file."""
+        """Returns the file's path, after downloading it if necessary, or None if the model has no such file."""
         if self.is_local:
             path = Path(self.name, filename)
             return path if path.is_file() else None
@@ -45,7 +46,7 @@ class Source:
             return None
         except (OSError, ValueError, errors.HfHubHTTPError) as error:
             if isinstance(error, errors.LocalEntryNotFoundError) and self.has_cached("config.json"):
-                return None  # offline, with a copy that lacks this optional file
+                return None  # The hub is unreachable and the model is cached, so treat this file as absent.
             reason = str(error).strip().splitlines()[0]
             raise InputError(
                 f"{self.name!r} is not a folder, and its {filename} could not be fetched from the Hugging "
@@ -59,7 +60,7 @@ class Source:
         return path
 
     def read_json(self, filename: str) -> dict[str, Any]:
-        """An absent file reads as empty."""
+        """Returns the parsed file, or an empty dict if the model has no such file."""
         path = self.find(filename)
         try:
             return json.loads(path.read_bytes()) if path else {}
@@ -67,7 +68,7 @@ class Source:
             raise InputError(f"{path} is not valid JSON ({error}). Repair it, or fetch it again.") from error
 
     def has_cached(self, filename: str) -> bool:
-        """Whether the file is here without asking the hub."""
+        """Returns whether the file is already on disk. It never contacts the hub."""
         if self.is_local:
             return self.find(filename) is not None
         from huggingface_hub import try_to_load_from_cache

@@ -1,4 +1,4 @@
-"""Reads named tensors a piece at a time, so that loading needs little more than the weights' own room."""
+"""Reads named tensors a piece at a time, so that loading needs little more memory than the weights themselves."""
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -17,12 +17,12 @@ PIECE_ELEMENTS = 1 << 20
 
 
 class Weights:
-    """Tensors by name. It checks shapes, and knows which tensors nobody has read.
+    """A source of tensors by name. It checks their shapes, and tracks which ones have been read.
 
-    A subclass gives `_shape` and `_slice`, or replaces `pieces`.
+    A subclass implements `_shape` and `_slice`, or overrides `pieces`.
     """
 
-    prefix = ""  # of the names of a model's own tensors
+    prefix = ""  # what the names of the decoder's tensors start with, such as "model."
 
     def __init__(self, origin: str, names: Collection[str]) -> None:
         self.origin = origin
@@ -36,7 +36,7 @@ class Weights:
         raise NotImplementedError
 
     def pieces(self, name: str, *shape: int) -> Iterator[Tensor]:
-        """The tensor in slices along its first dimension."""
+        """Checks the tensor's shape, and yields it in slices along its first dimension."""
         if name not in self.names:
             raise InputError(f"{self.origin} lacks the tensor {name}. Use a complete checkpoint.")
         if self._shape(name) != shape:
@@ -53,7 +53,7 @@ class Weights:
         return torch.cat(list(self.pieces(name, *shape)))
 
     def require_all_read(self, prefix: str) -> None:
-        """A weight that nothing loaded means that we would compute another model."""
+        """Raises if a tensor under `prefix` was never read, since ignoring it would compute a different model."""
         for name in self.names:
             if name.startswith(prefix) and name not in self._read and not name.endswith("inv_freq"):
                 raise InputError(
@@ -75,12 +75,13 @@ class MemoryWeights(Weights):
 
 
 class Overlay(Weights):
-    """Other weights, some of which are replaced."""
+    """Wraps other weights, and changes some of their tensors as they are read."""
 
     def __init__(self, base: Weights, changes: dict[str, Callable[[Tensor, slice], Tensor]]) -> None:
-        """A change takes some rows of the base's tensor, and where they lie in it."""
+        """`changes` maps a tensor's name to a function (some of its rows, their slice in it) -> the new rows."""
         super().__init__(base.origin, base.names)
-        self.prefix, self._base, self._changes = base.prefix, base, changes
+        self.prefix = base.prefix
+        self._base, self._changes = base, changes
 
     def _shape(self, name: str) -> tuple[int, ...]:
         return self._base._shape(name)
@@ -112,7 +113,7 @@ class Checkpoint(Weights):
 
     @contextmanager
     def _open(self, filename: str) -> Iterator[Any]:
-        # Opened anew for each piece: the pages of a mapping count as ours for as long as it lives.
+        # The file is reopened for each piece, because mapped pages count as the process's memory until it is closed.
         if filename not in self._paths:
             self._paths[filename] = self._source.require(filename)
         try:

@@ -1,12 +1,13 @@
-"""The compiled CPU kernels. `MISSING` says why they are absent, and is None when they are here."""
+"""The compiled CPU kernels. `MISSING` says why they cannot be used, and is None if they loaded."""
 
 import importlib
 from importlib import metadata
 from typing import Any
 
-INTERFACE_VERSION = 2  # kInterfaceVersion in interface.h
+INTERFACE_VERSION = 2  # must equal kInterfaceVersion in interface.h
 
-# `launch.py` in a checkout runs the checkout's sources, but `pip install .` built the kernels elsewhere.
+# `launch.py` imports this package from the checkout, but `pip install .` puts the compiled module in the installed
+# copy. So the installed folder is searched too.
 __path__ += [str(found.locate_file("spd/stages/backends/native")) for found in metadata.distributions(name="spd")]
 
 kernels: Any = None

@@ -1,6 +1,6 @@
-// Rotates q and k, writes k and v to their slots, and attends in order of position.
+// Paged attention: applies RoPE to q and k, writes k and v to their KV cache slots, and attends in order of position.
 
-// Neighbouring positions that lie side by side in one cache block.
+// Consecutive positions that are stored in consecutive slots of one KV cache block.
 struct Run {
   long block;
   int first, count;
@@ -51,7 +51,8 @@ void rotate_and_store(const AttentionCall& c, long r, T* keys, T* values) {
   }
 }
 
-// Turns `length` scores into unnormalised weights and returns their sum. The row is padded.
+// Turns `length` scores into unnormalised softmax weights, in place, and returns their sum. `scores` must have room for
+// `length` rounded up to kLanes.
 inline float exponentiate(float* scores, int length, float scale) {
   std::fill(scores + length, scores + round_up(length, kLanes), -INFINITY);
   const float top = largest_of(scores, round_up(length, kLanes));
@@ -66,7 +67,7 @@ inline float exponentiate(float* scores, int length, float scale) {
   return total(sum);
 }
 
-// R query heads that share one kv head, whose first pages are `keys` and `values`.
+// Attends for R query heads of one row that share a KV head. `keys` and `values` point to that head in block 0.
 template <int R, class T>
 void attend(const AttentionCall& c, const std::vector<Run>& runs, const float* q, const T* keys,
             const T* values, float* y) {

@@ -19,7 +19,7 @@ from spd.stages.errors import InputError
 from spd.stages.packet import Ints, Packet
 from spd.stages.spec import ModelSpec
 
-PANEL = BLOCK_SIZE  # kPanel in interface.h
+PANEL = BLOCK_SIZE  # must equal kPanel in interface.h
 STORAGE = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 ARENA_BYTES = 256 << 20
 
@@ -31,15 +31,15 @@ def _address(x: Tensor, width: int) -> int:
 
 
 def huge_pages(size: int) -> Tensor:
-    """So many zero bytes, in pages that are faster to stream."""
+    """Returns `size` zero bytes, in huge pages where the system has them, since those are faster to stream through."""
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # only Linux has them
+    with suppress(AttributeError, OSError):  # Only Linux has MADV_HUGEPAGE.
         pages.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=torch.uint8)
 
 
 class NativeBackend(TorchBackend):
-    """Experts and recurrent layers are PyTorch's, around the native linear maps."""
+    """Runs linear maps, attention and sampling in C++. Expert routing and the recurrence still run in PyTorch."""
 
     def __init__(self, dtype: torch.dtype, avx2: bool = True) -> None:
         if native.MISSING:
@@ -80,7 +80,7 @@ class NativeBackend(TorchBackend):
         return NativeSampler()
 
     def _allocate(self, *shape: int) -> Tensor:
-        """Matrices lie end to end."""
+        """Takes room for a matrix from the current arena of huge pages, in which matrices are packed end to end."""
         size = ceil(prod(shape) / 32) * 32
         if size > len(self._arena):
             self._arena = huge_pages(max(size * self.dtype.itemsize, ARENA_BYTES)).view(self.dtype)
@@ -98,7 +98,8 @@ class NativeLinear(Linear):
         bias: Tensor | None,
         gated: bool,
     ) -> None:
-        self._panels, self._norm, self._bias = panels, norm, bias  # keeps the addresses below alive
+        # `fixed` holds raw addresses, so these references keep the tensors alive.
+        self._panels, self._norm, self._bias = panels, norm, bias
         self._bits = panels.view(torch.int16 if panels.element_size() == 2 else torch.int32).numpy()
         self._inputs = panels.shape[1]
         self._width = outputs // 2 if gated else outputs
@@ -131,7 +132,8 @@ class NativeCache(Cache):
     def __init__(self, backend: NativeBackend, spec: ModelSpec, layers: int, blocks: int) -> None:
         self.spec = spec
         self._avx2 = backend.avx2
-        pages, padded = (layers, blocks, spec.kv_heads), ceil(spec.head_dim / PANEL) * PANEL
+        pages = (layers, blocks, spec.kv_heads)
+        padded = ceil(spec.head_dim / PANEL) * PANEL
         self._keys = backend.zeros(*pages, spec.head_dim, PANEL, dtype=backend.dtype)
         self._values = backend.zeros(*pages, PANEL, padded, dtype=backend.dtype)
         self._frequencies = torch.tensor(spec.rotary_frequencies, dtype=torch.float32)
@@ -152,11 +154,13 @@ class NativeCache(Cache):
             fixed = (qkv.fixed, self.arguments(attention), output.fixed, gate_up.fixed, down.fixed)
             return native.kernels.plan_layer(*fixed, is_output)
 
-        plans, count = b"".join(plan(*layer) for layer in layers), sum(layer.is_output for layer in layers)
+        plans = b"".join(plan(*layer) for layer in layers)
+        count = sum(layer.is_output for layer in layers)
 
         def run(view: View, x: Tensor) -> Tensor:
             assert isinstance(view, NativeView)
-            levels, source = x.new_empty((count, *x.shape)), _address(x, self.spec.hidden_size)
+            levels = x.new_empty((count, *x.shape))
+            source = _address(x, self.spec.hidden_size)
             threads = torch.get_num_threads()
             native.kernels.layers(self._avx2, plans, source, levels.data_ptr(), view.layout, x.shape[0], threads)
             return levels
@@ -164,7 +168,7 @@ class NativeCache(Cache):
         return run
 
     def arguments(self, layer: AttentionLayer) -> tuple[Any, ...]:
-        """The part of a layer's kernel call that never changes."""
+        """Returns the arguments of a layer's attention kernel that are the same for every packet."""
         if layer not in self._arguments:
             spec, norms = self.spec, (layer.q_norm, layer.k_norm)
             self._arguments[layer] = (

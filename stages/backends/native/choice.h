@@ -1,5 +1,5 @@
-// One token from one row of logits, by the rule in ../torch/sampler.py, without its passes over
-// the whole vocabulary in float64.
+// Samples one token from one row of logits. It follows the rule in ../torch/sampler.py, but avoids that code's float64
+// passes over the whole vocabulary.
 
 inline double whole_mass(const float* logits, int size, float top, double temperature) {
   const float scale = std::min(1 / temperature, 1e30);
@@ -14,7 +14,8 @@ inline double whole_mass(const float* logits, int size, float top, double temper
   return mass;
 }
 
-// The least logit that top-k and top-p keep. It sorts only as far down as it must.
+// Returns the smallest logit that top-k and top-p keep. It sorts only the logits near the top, and widens that range
+// until it holds enough of them.
 inline float cut(const ChoiceCall& c, float top) {
   static thread_local std::vector<float> best;
   const auto mass_of = [&](float logit) { return std::exp(((double)logit - top) / c.temperature); };
@@ -30,7 +31,7 @@ inline float cut(const ChoiceCall& c, float top) {
       for (float logit : best) found += mass_of(logit);
     if (least == -INFINITY || (by_count ? (int)best.size() >= c.top_k : found >= c.top_p * whole)) break;
   }
-  if (best.empty()) return top;  // nothing but NaNs
+  if (best.empty()) return top;  // Every logit is NaN.
   const auto end = best.begin() + std::min<long>(c.top_k, best.size());
   std::nth_element(best.begin(), end - 1, best.end(), std::greater<float>());
   std::sort(best.begin(), end, std::greater<float>());
@@ -43,7 +44,8 @@ inline float cut(const ChoiceCall& c, float top) {
 
 // Fills `best` with the tokens of the largest logits, largest first. Returns the row's logsumexp.
 double likeliest(const float* logits, int size, int count, int* best) {
-  constexpr int kStretch = 16 * kLanes;  // most stretches hold nothing of interest, and are skipped whole
+  // Most stretches of this many logits cannot improve `best`, and are skipped whole.
+  constexpr int kStretch = 16 * kLanes;
   int kept = 0;
   for (int start = 0; start < size && count; start += kStretch) {
     const int stop = std::min(size, start + kStretch);
@@ -79,7 +81,8 @@ int choose(const ChoiceCall& c) {
   double best = score(chosen);
   for (int token = 0; token < c.size; ++token) {
     if (c.logits[token] < least) continue;
-    // The noise is below -log(1 - u), which u's leading ones bound. That rules out nearly every token.
+    // The Gumbel noise is below -log(1 - u), which is at most ln(2) x (the leading one bits of u + 1). This cheap bound
+    // rules out nearly every token without computing its logarithms.
     const double most_noise = 0.6932 * (__builtin_clzll(~bits(token) | 1) + 1);
     if (c.logits[token] - top < (best - most_noise) * c.temperature) continue;
     if (const double own = score(token); own > best) best = own, chosen = token;

@@ -1,4 +1,4 @@
-// What Python hands to the kernels. Activations are float32; weights and caches are in `Storage`.
+// The arguments that Python passes to the kernels. Activations are float32; weights and KV caches are in `Storage`.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +12,8 @@
 // Raise this whenever an argument list or a layout changes, here and in __init__.py.
 constexpr int kInterfaceVersion = 2;
 
-// A matrix is stored in panels of 16 outputs: [outputs / 16][inputs][16]. A cache block is one panel.
+// A matrix is stored in panels of 16 outputs: [outputs / 16][inputs][16]. In a KV cache block, each head's keys form
+// one panel, with the 16 slots as its outputs.
 constexpr int kPanel = 16;
 
 enum Storage { kFloat32, kBFloat16, kFloat16 };
@@ -30,7 +31,7 @@ struct LinearCall {
   int rows, threads;
 };
 
-// One line of Packet.rows in stages/packet.py.
+// One row of Packet.rows in stages/packet.py. The fields must be in the order of its columns.
 struct Row {
   int32_t token, position, slot, table_start, tail_start, tail_length, horizon;
 };
@@ -51,7 +52,7 @@ struct AttentionCall {
   int rows, threads;
 };
 
-// The parts of a layer's five calls that never change.
+// The arguments of a decoder layer's five kernel calls that are the same for every packet.
 struct LayerPlan {
   LinearCall qkv, output, gate_up, down;
   AttentionCall attention;
@@ -73,7 +74,7 @@ struct ChoiceCall {
   const float* logits;
   int size;
   double temperature;
-  int top_k;  // `size` turns it off
+  int top_k;  // A value of `size` turns top-k off.
   double top_p, min_p;
   long long key;
 };

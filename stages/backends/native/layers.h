@@ -1,4 +1,5 @@
-// Whole decoder layers in one call. Between calls the weights push Python out of the caches, so each is dear.
+// Runs whole decoder layers in one call. Streaming the weights evicts the Python interpreter from the CPU's caches, so
+// every return to Python between kernels is slow.
 
 void layers(const LayersCall& c) {
   static thread_local std::vector<float> scratch;
@@ -31,9 +32,10 @@ void layers(const LayersCall& c) {
   }
 }
 
-// Reads memory and does nothing else, as several streams per thread: the yardstick for all of the above.
+// Only reads memory, as several streams per thread. This measures the bandwidth that the kernels are compared with.
 float read_through(const char* memory, long bytes, int streams, int threads) {
-  const long length = bytes / threads / streams / 64 * 64 - 64 * 65;  // so that streams share no cache sets
+  // The offset keeps the streams from mapping to the same CPU cache sets.
+  const long length = bytes / threads / streams / 64 * 64 - 64 * 65;
   float result = 0;
 #pragma omp parallel for num_threads(threads) reduction(+ : result)
   for (int thread = 0; thread < threads; ++thread) {

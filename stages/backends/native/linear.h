@@ -1,9 +1,10 @@
 // y = residual + gate(norm(x) W^T + bias), each part optional.
 
-constexpr int kBlockFloats = 64 * 1024;  // of x at a time, so that it stays in the L2 cache
+constexpr int kBlockFloats = 64 * 1024;  // x is processed in blocks of about this many floats, which fit the L2 cache.
 constexpr int kAheadBytes = 1024;
 
-// Few rows are bound by memory, which one core reads fastest as several distant streams.
+// The product for a few rows. It is bound by memory bandwidth, and a core reads fastest from several distant addresses
+// at once, so P panels that lie far apart are read together.
 template <int R, int P, class T>
 void stream_panels(const float* x, int inputs, const T* w, int count, float* y, long stride) {
   const long panel = (long)inputs * kPanel;
@@ -21,7 +22,7 @@ void stream_panels(const float* x, int inputs, const T* w, int count, float* y, 
     stream_panels<R, 1>(x, inputs, w + P * run * panel, count - P * run, y + P * run * kPanel, stride);
 }
 
-// More rows are bound by arithmetic. Each tile fetches its share of the next panel as it goes.
+// The product for more rows, which is bound by arithmetic. Each tile of rows prefetches its share of the next panel.
 template <int R, class T>
 void one_panel(const float* x, int inputs, const T* w, float* y, long stride, const char* ahead, int step) {
   Tile<R, 1, T> tile;

@@ -10,7 +10,7 @@ static_assert(sizeof(void*) == sizeof(Py_ssize_t), "addresses are parsed as Py_s
 
 bool has_avx2() {
 #if defined(__x86_64__)
-  // Every processor with both of these has F16C as well.
+  // Every processor with AVX2 and FMA also has F16C.
   return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 #else
   return false;
@@ -24,7 +24,7 @@ const Kernels& kernels(int avx2) {
   return kPortable;
 }
 
-// The fixed part of a call, as backend.py lays it out.
+// These parse the arguments that are the same for every packet, in the order in which backend.py lists them.
 #define LINEAR_FORMAT "(pnnnfiiip)"
 #define LINEAR_FIELDS(c) &avx2, &c.weight, &c.norm, &c.bias, &c.eps, &c.storage, &c.inputs, &c.outputs, &c.gated
 #define ATTENTION_FORMAT "(pnnnnnffiiiiii)"
@@ -57,7 +57,7 @@ PyObject* attention(PyObject*, PyObject* args) {
   return without_gil([&] { kernels(avx2).attention(c); });
 }
 
-// A LayerPlan as bytes. Those of a stage are joined and handed to `layers`.
+// Returns one LayerPlan as bytes. Python concatenates the plans of a stage's layers and passes them to `layers`.
 PyObject* plan_layer(PyObject*, PyObject* args) {
   LayerPlan p = {};
   int avx2;

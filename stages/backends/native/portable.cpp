@@ -1,4 +1,4 @@
-// The kernels in the compiler's generic vectors: NEON on Arm, SSE2 on older x86.
+// The kernels built on the compiler's generic vector types, which become NEON on Arm and SSE2 on older x86.
 #include "interface.h"
 
 #if defined(__aarch64__)
@@ -23,7 +23,7 @@ inline void narrow(float x, Half* to) {
 #else
 inline Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
 
-// Shifted into place, a half is a float that is 2^112 too small, subnormals included.
+// A half's exponent and mantissa, shifted into a float's fields, give its value divided by 2^112, even for subnormals.
 inline Vec widen(const Half* from) {
   Bits bits = {from[0].bits, from[1].bits, from[2].bits, from[3].bits};
   Vec size = (Vec)((bits & 0x7fff) << 13) * 0x1p112f;
@@ -33,7 +33,7 @@ inline Vec widen(const Half* from) {
 inline void narrow(float x, Half* to) {
   const float size = std::min(std::fabs(x), 65504.0f);
   const int exponent = size < 0x1p-14f ? -14 : std::ilogb(size);
-  const int steps = (int)std::nearbyint(std::ldexp(size, 10 - exponent));  // holds the leading 1
+  const int steps = (int)std::nearbyint(std::ldexp(size, 10 - exponent));  // This includes the implicit leading 1.
   to->bits = (std::signbit(x) ? 0x8000 : 0) | (((exponent + 14) << 10) + steps);
 }
 #endif

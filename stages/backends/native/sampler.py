@@ -16,7 +16,7 @@ def _suits(logits: Tensor) -> bool:
 
 
 def _row_addresses(logits: Tensor) -> range:
-    """Of contiguous float32 rows, which the caller keeps alive."""
+    """Returns the address of each row. The logits must be contiguous float32, and the caller must keep them alive."""
     return range(logits.data_ptr(), logits.data_ptr() + logits.nbytes, 4 * logits.shape[1])
 
 

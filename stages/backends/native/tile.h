@@ -1,8 +1,8 @@
 // The one inner loop, shared by the linear layers and both halves of attention.
 //
-// Each output is a single chain of multiply-adds in order of its inputs, in a lane of its own.
-// Tile shapes and threads only choose which chains run side by side, so a row's result never
-// depends on the other rows. The build turns off the compiler's own fusing to keep it so.
+// Each output is a single chain of multiply-adds, in the order of its inputs, in its own vector lane. Tile shapes and
+// threads only decide which chains run side by side, so a row's result never depends on the other rows. To keep it so,
+// the build stops the compiler from fusing multiplies and adds by itself (-ffp-contract=off).
 
 inline Vec load(const void* from) {
   Vec v;
@@ -18,7 +18,8 @@ inline void narrow(float x, BFloat16* to) {
   to->bits = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-// Vector v of a panel's line. bfloat16 widens fastest into its even and its odd columns.
+// Reads vector v of a panel's line (the 16 weights of one input) as float32. For bfloat16 it is fastest to widen the
+// even and the odd columns into separate vectors, which `write` interleaves again.
 inline Vec read(const float* line, int v) { return load(line + v * kLanes); }
 inline Vec read(const Half* line, int v) { return widen(line + v * kLanes); }
 inline Vec read(const BFloat16* line, int v) {
@@ -39,11 +40,12 @@ template <int R, int P, class T>
 struct Tile {
   Vec sums[R][P][kVecs] = {};
 
-  // Adds x[r * stride] times the line at w + p * gap.
+  // For each row r and panel p, adds x[r * stride] times the line of weights at w + p * gap to the sums.
   __attribute__((always_inline)) void add(const float* x, long stride, const T* w, long gap) {
 #pragma GCC unroll 8
     for (int p = 0; p < P; ++p) {
-      // Twelve sums leave no registers to keep the factors from one panel to the next. This makes them load again.
+      // With twelve sums, no registers are left to keep the values of x from one panel to the next. The empty asm makes
+      // the compiler load them again.
       if (R * P * kVecs >= 12 && P > 1) asm volatile("" : "+r"(x));
       Vec line[kVecs];
 #pragma GCC unroll 8
@@ -70,7 +72,7 @@ struct Tile {
   }
 };
 
-constexpr int kMostRows = 6;  // 6 rows of 2 sums, 2 weights and a factor fill AVX2's 16 registers
+constexpr int kMostRows = 6;  // 6 rows of 2 sums, 2 vectors of weights and 1 of x take 15 of AVX2's 16 registers.
 
 // Calls NAME<rows>(...) for a number of rows that is known only at run time.
 #define FOR_ROWS(rows, NAME, ...)           \

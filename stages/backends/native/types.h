@@ -1,7 +1,7 @@
-// Included once per instruction set, which defines kLanes first.
+// Vector types. Each instruction set's .cpp file defines kLanes and then includes this file.
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
-constexpr int kVecs = kPanel / kLanes;  // vectors across a panel
+constexpr int kVecs = kPanel / kLanes;  // the number of vectors in the width of a panel
 
 struct BFloat16 {
   uint16_t bits;

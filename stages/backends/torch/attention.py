@@ -1,6 +1,6 @@
-"""Paged attention through PyTorch's SDPA, which needs each request's context copied out of the cache.
+"""Paged attention through PyTorch's SDPA, which needs each request's context copied out of the KV cache.
 
-`SegmentView` follows the packet's own shapes, and serves packets that run eagerly. `RowView` makes each
+`SegmentView` makes one SDPA call per segment, with shapes that vary by packet, so it runs eagerly. `RowView` makes each
 row a batch entry and reads only device tensors of fixed shapes, so it can be replayed as a graph.
 """
 
@@ -24,8 +24,8 @@ from spd.stages.packet import HORIZON, POSITION, SLOT, TABLE_START, TAIL_LENGTH,
 from spd.stages.rotary import rotate, turns
 
 SHORTEST_CONTEXT = 256
-MOST_ROWS = 128  # in a graph
-MOST_GATHERED = 1 << 17  # rows x positions that a graph may copy out of the cache for one layer
+MOST_ROWS = 128  # the most rows that a graph is recorded for
+MOST_GATHERED = 1 << 17  # the most rows x positions that a graph may copy out of the KV cache for one layer
 # PyTorch prefers cuDNN on some cards, and cuDNN spends tens of milliseconds on a plan for each new shape.
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -35,12 +35,14 @@ class SdpaCache(PagedCache):
         return SegmentView(self, packet)
 
     def move(self, moves: Ints) -> None:
-        # One at a time: a slot may be the target of two moves, and the later one must win.
+        # The moves run in order, because two of them may target the same slot and the later one must win.
         for source, target in moves.tolist():
             self.entries[:, :, target] = self.entries[:, :, source]
 
     def buckets(self, size: CacheSize, tails_only: bool) -> list[Bucket]:
-        tails = [0] * (not tails_only) + [ceil(size.lookahead / 16) * 16] * bool(size.spare_blocks)
+        tails = [] if tails_only else [0]
+        if size.spare_blocks:
+            tails.append(ceil(size.lookahead / 16) * 16)
         return [
             PaddedBucket(rows, context, tail, self.backend.block_size, partial(RowView, self))
             for tail in tails
@@ -50,31 +52,32 @@ class SdpaCache(PagedCache):
         ]
 
     def home_slots(self, tables: Tensor) -> Tensor:
-        """[..., blocks] -> [..., positions]"""
+        """Expands block tables into the slot of each position: [..., blocks] -> [..., positions]."""
         size = self.backend.block_size
         return (tables[..., None] * size + torch.arange(size, device=tables.device)).flatten(-2)
 
 
 @dataclass
 class MaskedReach:
-    """What a batch of rows attends to: any slots, under a mask."""
+    """The KV cache slots that a batch of rows reads, with a mask that says which row sees which slot."""
 
     slots: Tensor  # [batch, keys]
     visible: Tensor  # [batch, rows, keys]
-    distance: Tensor  # [batch, rows, keys], in positions
-    _masks: dict[int, Tensor] = field(default_factory=dict)  # by window
+    distance: Tensor  # [batch, rows, keys]: the row's horizon minus the key's position
+    _masks: dict[int, Tensor] = field(default_factory=dict)  # the attention masks built so far, by window size
 
     @classmethod
     def of_segment(cls, cache: SdpaCache, packet: Packet, rows: Ints) -> "MaskedReach":
         backend = cache.backend
         horizons, tail_lengths = rows[:, HORIZON], rows[:, TAIL_LENGTH]
         at_home = horizons + 1 - tail_lengths
-        length, table_start = int(at_home.max()), rows[0, TABLE_START]
+        length = int(at_home.max())
+        table_start = rows[0, TABLE_START]
         table = backend.upload(packet.tables[table_start : table_start + ceil(length / backend.block_size)])
         slots = cache.home_slots(table)[:length]
         key_positions = torch.arange(length, device=backend.device)
         visible = key_positions < backend.upload(at_home)[:, None]
-        if tail_lengths.any():  # each row's tail becomes keys that only it sees
+        if tail_lengths.any():  # Each row's tail is appended as extra keys that only that row sees.
             owners = np.repeat(np.arange(len(rows)), tail_lengths)
             tails = np.arange(len(owners)) + rows[0, TAIL_START]
             tail_positions = at_home[owners] + tails - rows[owners, TAIL_START]
@@ -86,13 +89,13 @@ class MaskedReach:
         return cls(slots[None], visible[None], distance[None])
 
     def attend(self, cache: SdpaCache, layer: AttentionLayer, q: Tensor) -> Tensor:
-        """[batch, rows, heads, dim] -> the same"""
+        """Attends over the slots. Both q and the result are [batch, rows, heads, dim]."""
         batch, rows, heads, dim = q.shape
         group = heads // cache.spec.kv_heads
         if layer.window not in self._masks:
             mask = self.visible & (self.distance < layer.window) if layer.window else self.visible
             self._masks[layer.window] = mask[:, None].repeat(1, 1, group, 1)
-        # The heads that share a kv head become extra rows, so no key is repeated.
+        # The query heads that share a KV head are treated as extra rows, so the keys need not be repeated.
         q = q.transpose(1, 2).reshape(batch, -1, group * rows, dim)
         keys, values = (x[self.slots].transpose(1, 2) for x in cache.layers[layer.index])
         with sdpa_kernel(WITHOUT_CUDNN) if q.is_cuda else nullcontext():
@@ -108,7 +111,7 @@ class PagedView(View):
 
     @abstractmethod
     def _read(self, layer: AttentionLayer, q: Tensor) -> Tensor:
-        """Attends over the cache: [rows, heads, dim] -> as many values, in that order."""
+        """Attends over the KV cache. q is [rows, heads, dim], and the result must be reshapeable to that."""
 
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         heads, kv_heads = self.cache.spec.heads, self.cache.spec.kv_heads

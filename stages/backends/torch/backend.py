@@ -33,7 +33,9 @@ class TorchBackend(Backend):
         self, device: torch.device, dtype: torch.dtype, flash: bool = False, recorder: Recorder | None = None
     ) -> None:
         super().__init__()
-        self.name = f"PyTorch with {'flash-attn' if flash else 'SDPA'}{' and graphs' if recorder else ''}"
+        attention = "flash-attn" if flash else "SDPA"
+        graphs = " and graphs" if recorder else ""
+        self.name = f"PyTorch with {attention}{graphs}"
         self.device = device
         self.dtype = self.activation_dtype = dtype
         self.block_size = FLASH_BLOCK_SIZE if flash else BLOCK_SIZE

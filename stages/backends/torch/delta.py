@@ -1,4 +1,4 @@
-"""The gated delta net in PyTorch. Each segment is solved as one chunk, from its settled state through the ring."""
+"""The gated delta net in PyTorch. From a settled state, many steps are solved at once by a triangular solve."""
 
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -37,12 +37,20 @@ def delta_rule(
 
 
 class TorchRecurrentCache(RecurrentCache):
-    """Short segments fit the ring, and run as one batch. Long ones are prefill chunks, all of them committed."""
+    """Runs short segments as one batch, and long ones one at a time.
+
+    A segment is short if all its unsettled positions fit in the ring. A long one is a prefill chunk, whose positions
+    are all committed.
+    """
 
     def __init__(self, backend: Backend, spec: ModelSpec, layers: int, size: CacheSize) -> None:
-        self._spec, self._progress, self._lookahead = spec, Progress(size), size.lookahead
-        self._ring_size, self._long = ring_size(spec, size.lookahead), list[Replay]()
-        heads, width = spec.delta_value_heads, spec.delta_channels + 2 * spec.delta_value_heads
+        self._spec = spec
+        self._progress = Progress(size)
+        self._lookahead = size.lookahead
+        self._ring_size = ring_size(spec, size.lookahead)
+        self._long: list[Replay] = []
+        heads = spec.delta_value_heads
+        width = spec.delta_channels + 2 * heads
         self._rings = backend.zeros(layers, size.states * self._ring_size, width, dtype=backend.activation_dtype)
         state = (heads, spec.delta_key_dim, spec.delta_value_dim)
         self._states = backend.zeros(layers, size.states, *state, dtype=backend.precise_dtype)
@@ -56,9 +64,11 @@ class TorchRecurrentCache(RecurrentCache):
         return {"delta_rows": (rows, 3), "delta_segments": (rows, 3), "delta_steps": (self._lookahead,)}
 
     def advance(self, packet: Packet) -> dict[str, Ints]:
-        rows = np.zeros((packet.size, 3), np.int64)  # ring entry, short segment, step in it
-        short: list[tuple[int, int, int]] = []  # state, settled positions, newly settled ones
-        self._long, steps = [], 1
+        rows = np.zeros((packet.size, 3), np.int64)  # per row: (ring entry, index in `short`, step in that segment)
+        # per short segment: (state, positions already settled, positions that it settles)
+        short: list[tuple[int, int, int]] = []
+        self._long = []
+        steps = 1
         for replay in self._progress.advance(packet):
             first, count, state, start, settled, keep = replay
             if start + count - settled > self._lookahead:
@@ -72,7 +82,7 @@ class TorchRecurrentCache(RecurrentCache):
             steps = max(steps, start + count - settled)
         self.needs_eager = bool(self._long)
         segments = np.array(short or [(0, 0, 0)])
-        # Only the length of delta_steps is read.
+        # delta_steps carries the number of steps as its length. Its values are never read.
         return {"delta_rows": rows, "delta_segments": segments, "delta_steps": np.zeros(steps, np.int64)}
 
     def mix(self, layer: DeltaLayer, projected: Tensor, inputs: dict[str, Tensor]) -> Tensor:
@@ -87,12 +97,12 @@ class TorchRecurrentCache(RecurrentCache):
         return (layer.norm(y).flatten(1) * F.silu(gate.to(y.dtype))).to(projected.dtype)
 
     def _recall(self, layer: DeltaLayer, state: Tensor | int, positions: Tensor) -> Tensor:
-        """Inputs from the ring. The convolution sees zeros before position 0."""
+        """Reads the inputs at these positions from the ring. Positions before 0 give zeros, to pad the convolution."""
         recalled = self._rings[layer.number][state * self._ring_size + positions % self._ring_size]
         return recalled.masked_fill((positions < 0)[..., None], 0)
 
     def _steps(self, layer: DeltaLayer, mixed: Tensor) -> list[Tensor]:
-        """[batch, history + T, inputs] -> q, k, v, log decay and beta, as `delta_rule` takes them."""
+        """Turns [batch, kernel - 1 + T, inputs] into the q, k, v, log decay and beta that `delta_rule` takes."""
         spec, heads = self._spec, self._spec.delta_value_heads
         values = heads * spec.delta_value_dim
         qkv, b, a = mixed.to(self._states.dtype).split([spec.delta_channels, heads, heads], -1)
@@ -107,8 +117,9 @@ class TorchRecurrentCache(RecurrentCache):
         return [x.transpose(1, 2) for x in steps]
 
     def _run_short(self, layer: DeltaLayer, segments: Tensor, length: int) -> Tensor:
-        """-> [segments, heads, length, value dim]"""
-        states, (state, settled, newly_settled) = self._states[layer.number], segments.unbind(1)
+        """Runs `length` steps of each short segment from its ring. Returns [segments, heads, length, value dim]."""
+        states = self._states[layer.number]
+        state, settled, newly_settled = segments.unbind(1)
         offsets = torch.arange(1 - self._spec.delta_kernel, length, device=segments.device)
         steps = self._steps(layer, self._recall(layer, state[:, None], settled[:, None] + offsets))
         before = states[state].masked_fill((settled == 0)[:, None, None, None], 0)
@@ -119,8 +130,9 @@ class TorchRecurrentCache(RecurrentCache):
         return y
 
     def _run_long(self, layer: DeltaLayer, replay: Replay, mixed: Tensor) -> Tensor:
-        """-> [rows, heads, value dim]"""
-        ring, states, size = self._rings[layer.number], self._states[layer.number], self._ring_size
+        """Runs one prefill chunk, and updates its state and ring. Returns [rows, heads, value dim]."""
+        ring, states = self._rings[layer.number], self._states[layer.number]
+        size = self._ring_size
         start, end = replay.position, replay.position + replay.rows
         earlier = torch.arange(replay.settled + 1 - self._spec.delta_kernel, start, device=mixed.device)
         steps = self._steps(layer, torch.cat([self._recall(layer, replay.state, earlier), mixed])[None])

@@ -11,7 +11,10 @@ from spd.stages.spec import ModelSpec
 
 
 class GroupedExperts(RoutedExperts):
-    """Groups rows by expert, so each expert is read once. The host must wait for the router, so no graph can."""
+    """Groups rows by expert, so that each expert's weights are read once.
+
+    The host reads the router's result to size the groups, so this cannot run in a CUDA graph.
+    """
 
     most_graph_rows = 0
 
@@ -35,7 +38,7 @@ class GroupedExperts(RoutedExperts):
         return (self._outputs(x, chosen) * shares.to(x.dtype)[..., None]).sum(1)
 
     def _outputs(self, x: Tensor, chosen: Tensor) -> Tensor:
-        """-> [rows, active, hidden]"""
+        """Returns the output of each row's chosen experts, [rows, active, hidden]."""
         order = chosen.flatten().argsort()
         counts = chosen.flatten().bincount(minlength=len(self._experts)).tolist()
         groups = zip(self._experts, x[order // chosen.shape[1]].split(counts), strict=True)
@@ -44,12 +47,12 @@ class GroupedExperts(RoutedExperts):
 
 
 class StackedExperts(GroupedExperts):
-    """For a few rows, copies each row's experts out on the device. That reads more, but a graph can do it."""
+    """For a few rows, gathers each row's expert weights on the device. That reads more, but works in a CUDA graph."""
 
     most_graph_rows = 8
 
     def __init__(self, spec: ModelSpec, gate_up: Tensor, down: Tensor) -> None:
-        """[experts, 2 size, hidden] and [experts, hidden, size]"""
+        """`gate_up` is [experts, 2 x expert size, hidden], and `down` is [experts, hidden, expert size]."""
         pairs = zip(gate_up, down, strict=True)
         super().__init__(
             spec, [(TorchLinear(g, None, None, True), TorchLinear(d, None, None, False)) for g, d in pairs]
@@ -64,7 +67,7 @@ class StackedExperts(GroupedExperts):
 
 
 def stack_experts(backend: Backend, spec: ModelSpec, weights: Iterable[ExpertWeights]) -> tuple[Tensor, Tensor]:
-    """-> [experts, 2 size, hidden] and [experts, hidden, size], on the device"""
+    """Loads all experts onto the device, as [experts, 2 x expert size, hidden] and [experts, hidden, expert size]."""
     count, size, hidden = spec.experts, spec.expert_size, spec.hidden_size
     gate_up = backend.zeros(count, 2 * size, hidden, dtype=backend.dtype)
     down = backend.zeros(count, hidden, size, dtype=backend.dtype)

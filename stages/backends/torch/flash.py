@@ -25,7 +25,7 @@ FLASH_BLOCK_SIZE = 256  # flash-attn 2 takes no smaller page
 
 
 def varlen_attention() -> Callable[..., Any]:
-    """Raises ImportError without flash-attn 2. flash-attn 4 has a package of the same name, without this function."""
+    """Imports flash-attn 2's kernel, or raises ImportError. flash-attn 4 has the same package name, but lacks it."""
     from flash_attn import flash_attn_varlen_func
 
     return flash_attn_varlen_func
@@ -37,22 +37,26 @@ class FlashCache(SdpaCache):
 
     def buckets(self, size: CacheSize, tails_only: bool) -> list[Bucket]:
         """flash-attn reads only as far as each row's length, so one graph serves every context."""
-        view, counts = partial(FlashRowView, self), [] if tails_only else row_buckets(size.graph_rows)
+        view = partial(FlashRowView, self)
+        counts = [] if tails_only else row_buckets(size.graph_rows)
         chains = [PaddedBucket(rows, size.context, 0, self.backend.block_size, view) for rows in counts]
         return [*chains, *super().buckets(size, tails_only=True)]
 
 
 @dataclass
 class Chains:
-    """Runs of rows at consecutive positions. Each attends to the start of its own block table. All are int32."""
+    """The int32 inputs of one flash-attn call.
 
-    row_bounds: Tensor  # [chains + 1]: the running total of their rows
-    key_bounds: Tensor  # [chains + 1]: the same for their contexts
+    A chain is a run of rows at consecutive positions, which attends causally to a prefix of its block table.
+    """
+
+    row_bounds: Tensor  # [chains + 1]: the cumulative number of rows
+    key_bounds: Tensor  # [chains + 1]: the cumulative context length
     tables: Tensor  # [chains, blocks]
     most_rows: int
 
     def attend(self, cache: SdpaCache, layer: AttentionLayer, q: Tensor) -> Tensor:
-        """[rows, heads, dim] -> the same"""
+        """Attends for all chains in one call. Both q and the result are [rows, heads, dim]."""
         block_size = cache.backend.block_size
         keys, values = (x.unflatten(0, (-1, block_size)) for x in cache.layers[layer.index])
         return varlen_attention()(
@@ -70,7 +74,7 @@ class Chains:
 
 
 class FlashRowView(PagedView):
-    """For a graph: every row is a chain of its own."""
+    """The view for a CUDA graph. Every row is a chain of its own, so the shapes are fixed."""
 
     def __init__(self, cache: SdpaCache, inputs: dict[str, Tensor]) -> None:
         super().__init__(cache, inputs["positions"], inputs["slots"])
@@ -83,12 +87,13 @@ class FlashRowView(PagedView):
 
 
 class FlashSegmentView(PagedView):
-    """Segments that are chains share one call. The others are trees or two-way blocks, and each needs a mask."""
+    """The eager view. Chains share one flash-attn call; each tree or bidirectional block is a masked SDPA call."""
 
     def __init__(self, cache: SdpaCache, packet: Packet) -> None:
         super().__init__(cache, *cache.backend.upload(packet.rows[:, [POSITION, SLOT]].T))
         self._masked: list[tuple[slice, MaskedReach]] = []
-        chains, in_chain = [], np.ones(packet.size, bool)
+        chains = []
+        in_chain = np.ones(packet.size, bool)
         for first, size in packet.segments[:, :2].tolist():
             own = slice(first, first + size)
             rows = packet.rows[own]

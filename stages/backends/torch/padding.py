@@ -1,4 +1,4 @@
-"""A packet as arrays of fixed shapes, a line for each row, which is what PyTorch's operations need in a graph."""
+"""Pads a packet into per-row arrays of fixed shapes, which PyTorch's operations need inside a CUDA graph."""
 
 from collections.abc import Callable
 from math import ceil
@@ -12,20 +12,28 @@ from spd.stages.packet import HORIZON, POSITION, SLOT, TABLE_START, TAIL_LENGTH,
 
 
 def ragged(values: Ints, starts: Ints, width: int) -> Ints:
-    """`width` values from each start. Those past a row's own length belong to others, and are never visible."""
+    """Returns [starts, width]: the `width` values from each start.
+
+    Values past a row's own length belong to other rows, and attention masks them out.
+    """
     return values.take(starts[:, None] + np.arange(width), mode="clip")
 
 
 class PaddedBucket(Bucket):
-    """Holds packets of up to `rows` rows and `context` positions. With a `tail`, only packets that have tails."""
+    """Holds packets of up to `rows` rows and `context` positions.
+
+    If `tail` is 0 it holds only packets without tails, and otherwise only packets with tails of up to that length.
+    """
 
     def __init__(
         self, rows: int, context: int, tail: int, block_size: int, view: Callable[[dict[str, Tensor]], View]
     ) -> None:
         shapes: Shapes = dict.fromkeys(("positions", "horizons", "slots", "tail_lengths"), (rows,))
         self._arrays = PaddedArrays(shapes | {"tables": (rows, ceil(context / block_size)), "tails": (rows, tail)})
-        self.rows, self.words, self.tail = rows, self._arrays.words, tail
-        self._context, self._block_size, self._view = context, block_size, view
+        self.rows, self.tail = rows, tail
+        self.words = self._arrays.words
+        self._context, self._block_size = context, block_size
+        self._view = view
 
     def holds(self, packet: Packet) -> bool:
         if packet.size > self.rows or (len(packet.tails) > 0) != (self.tail > 0):

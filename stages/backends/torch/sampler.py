@@ -15,7 +15,7 @@ def to_device(values: object, dtype: torch.dtype, like: Tensor) -> Tensor:
 
 
 def hashed_uniform(keys: Sequence[int], tokens: Tensor) -> Tensor:
-    """[keys, tokens] values in (0, 1)."""
+    """Hashes each pair of key and token to a uniform value in (0, 1). Returns [keys, tokens]."""
     x = to_device(keys, torch.int64, tokens)[:, None] + tokens * (STRIDE - 2**64)
     for shift, factor in MIXER:
         x ^= (x >> shift).bitwise_and_(2 ** (64 - shift) - 1)

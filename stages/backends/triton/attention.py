@@ -1,13 +1,13 @@
-"""Paged attention, read in place. The same three kernels serve prefill, decode, trees and two-way blocks.
+"""Paged attention that reads the KV cache in place. Three kernels serve prefill, decode, trees and two-way blocks.
 
-A row's positions are cut into *spans* of SPAN, and the spans are dealt out to PARTS *parts*. The span that
-holds the row's horizon is the last part, and span s before it goes to part s mod (PARTS - 1). Each part is
-a softmax of its own, taken over its tiles in order, and `fold_parts` joins them. All of this follows
-from positions alone: a key in a spare slot takes the place in its tile that it would have at home. So
-nothing in a row's sums depends on its packet, and yet a long context keeps many programs busy.
+A row's context is cut into *spans* of SPAN positions, and the spans are assigned to PARTS *parts*. The span that holds
+the row's horizon is the last part, and an earlier span s goes to part s mod (PARTS - 1). Each part is a partial
+softmax, accumulated over its tiles in order, and `fold_parts` merges them. The split depends only on positions: a key
+in a spare slot takes the same place in its tile as it would in its home slot. So a row's sums do not depend on the rest
+of its packet, and yet a long context keeps many programs busy.
 
-Neighbouring rows of one request share the reading of a part, unless a tail reaches into it. Then each
-reads that part alone. So a tree costs one pass over a long context, and one short span for each row.
+Neighbouring rows of one request read a part together, unless a tail reaches into that part, in which case each row
+reads it alone. So a tree costs one pass over a long context, plus one short span for each row.
 """
 
 import triton
@@ -29,8 +29,8 @@ from spd.stages.backends.triton.common import (
 )
 
 PAGE = tl.constexpr(BLOCK_SIZE)
-NOWHERE = tl.constexpr(1 << 30)  # beyond every position
-LOW = tl.constexpr(-1e30)  # in place of -inf, whose differences would be NaN
+NOWHERE = tl.constexpr(1 << 30)  # a position larger than any real one
+LOW = tl.constexpr(-1e30)  # This stands in for -inf, because -inf minus -inf is NaN.
 
 
 @triton.jit
@@ -43,9 +43,11 @@ def plan_jobs(
     PARTS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Once for all layers: lists the parts to read. `jobs` is a count, at first 0, and then (first row, rows, part).
+    """Lists the jobs that `attend` runs for a packet. It runs once, and all layers share the list.
 
-    A program looks at ROWS rows, as many as `attend` can serve at once. Those of one request are a group.
+    `jobs` holds a count, which must start at 0, followed by (first row, number of rows, part) for each job. Each
+    program plans ROWS rows, which is as many as `attend` can serve at once. Among them, the rows of one request form a
+    group.
     """
     await_inputs(EARLY)
     lanes, parts = tl.arange(0, PADDED), tl.arange(0, PARTS)[None, :]
@@ -55,7 +57,8 @@ def plan_jobs(
     tail_lengths = column(data, rows, valid, TAIL_LENGTH)
     tail_positions = tl.where(tail_lengths > 0, horizons + 1 - tail_lengths, NOWHERE)
 
-    # For each row, [PADDED, 1]: what its group has.
+    # For each row, as [PADDED, 1]: whether it is first in its group, the group's size, the group's last span, and the
+    # first span that a tail of the group reaches.
     in_group = valid[None, :] & (tables[:, None] == tables[None, :])
     leads = (tl.min(tl.where(in_group, rows[None, :], NOWHERE), 1) == rows)[:, None]
     size = tl.sum(in_group.to(tl.int32), 1)[:, None]
@@ -77,7 +80,7 @@ def plan_jobs(
 
 @triton.jit
 def _tiles_before(position: Scalar, first: Scalar, stride: Scalar, TILE: tl.constexpr, SPAN: tl.constexpr) -> Scalar:
-    """How many of a part's tiles begin before this position. Its spans begin at first, first + stride, ..."""
+    """Counts a part's tiles that begin before `position`. The part's spans begin at first, first + stride, ..."""
     distance = tl.maximum(position - first, 0)
     return distance // stride * (SPAN // TILE) + tl.minimum(tl.cdiv(distance % stride, TILE), SPAN // TILE)
 
@@ -111,10 +114,11 @@ def attend(
     PARTS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """The programs share out the jobs, each once for every kv head. The grid is fixed, so a graph can hold it.
+    """Computes the partial softmax of every job and KV head.
 
-    For each query and part it leaves the largest score (`tops`, in base 2), the sum of the weights relative
-    to that (`masses`), and the weighted sum of the values (`totals`).
+    The programs loop over the jobs, so the grid does not depend on their number and a CUDA graph can hold the launch.
+    For each query and part, the kernel writes the largest score (`tops`, in base 2), the sum of the weights relative to
+    that score (`masses`), and the weighted sum of the values (`totals`).
     """
     await_inputs(EARLY)
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -127,14 +131,14 @@ def attend(
         queries = rows * HEADS + kv_head * GROUP + lanes % GROUP
         query = tl.load(q + queries[:, None] * DIM + d, served[:, None] & (d < DIM), 0.0)
 
-        # Each query sees the positions from its low to before its high. The job reads from `low` to `high`.
+        # Query i sees the positions in [lows[i], highs[i]). The job reads [low, high), which covers all of them.
         is_last, horizons = part == PARTS - 1, column(data, rows, served, HORIZON)
         lows = tl.maximum(horizons + 1 - window, tl.where(is_last, horizons // SPAN * SPAN, 0))
         highs = tl.where(is_last, horizons + 1, horizons // SPAN * SPAN)
         low, high = tl.min(tl.where(served, lows, NOWHERE), 0), tl.max(highs, 0)
         first, stride = tl.where(is_last, 0, part * SPAN), tl.where(is_last, SPAN, (PARTS - 1) * SPAN)
 
-        # In a job of several rows, no tail reaches this part, so the leader's serves as well as any.
+        # A job has several rows only if no tail reaches this part, so the first row's table and tail serve them all.
         table = data + tl.load(data + TABLES_AT) + column(data, leader, True, TABLE_START)
         tail = data + tl.load(data + TAILS_AT) + column(data, leader, True, TAIL_START)
         tail_length = column(data, leader, True, TAIL_LENGTH)
@@ -179,7 +183,7 @@ def fold_parts(
     PARTS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Joins each query's parts: blocks are [queries, parts, dim]. Queries in a graph's padding give zeros."""
+    """Merges each query's partial softmaxes, in tiles of [queries, parts, dim]. A graph's padding rows give zeros."""
     await_inputs(EARLY)
     queries = tl.program_id(0).to(tl.int64) * QUERIES + tl.arange(0, QUERIES)[:, None, None]
     parts, d = tl.arange(0, PARTS)[None, :, None], tl.arange(0, PADDED)[None, None, :]

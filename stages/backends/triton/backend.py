@@ -1,7 +1,7 @@
-"""Builds a stage's parts on the Triton kernels, each after a check on the user's own card.
+"""Builds a stage's parts from the Triton kernels, after checking each kernel on the user's GPU.
 
-A kernel that fails its check is replaced by PyTorch's, with a warning, and the others stay. Both use one
-layout of blocks, so ranks need not agree on it.
+A kernel that fails its check is replaced by PyTorch's, with a warning, and the other kernels stay in use. Both backends
+use the same KV cache layout, so ranks need not agree on which kernels they replace.
 """
 
 import logging
@@ -35,11 +35,14 @@ UNTUNED: Tiling = {1: INTERPRETED}
 
 class TritonBackend(TorchBackend):
     def __init__(self, card: Card, dtype: torch.dtype, recorder: Recorder | None = None, checked: bool = True) -> None:
-        """`checked` is off under the interpreter, which would take minutes."""
+        """`checked` turns on the start-up checks and tuning. Under the interpreter they would take minutes."""
         super().__init__(card.device, dtype, recorder=recorder)
-        self.name = f"Triton kernels{' and graphs' if recorder else ''}{'' if checked else ', interpreted'}"
-        self.card, self._tuner = card, Tuner(card, dtype, recorder) if checked else None
-        self.failed: list[str] = []  # the kernels that PyTorch stands in for
+        graphs = " and graphs" if recorder else ""
+        interpreted = "" if checked else ", interpreted"
+        self.name = f"Triton kernels{graphs}{interpreted}"
+        self.card = card
+        self._tuner = Tuner(card, dtype, recorder) if checked else None
+        self.failed: list[str] = []  # the kernels that failed their check and were replaced by PyTorch's
         self._outcomes: dict[str, Tiling | None] = {}
 
     def linear(
@@ -52,12 +55,13 @@ class TritonBackend(TorchBackend):
         bias: Tensor | None = None,
         gated: bool = False,
     ) -> Linear:
-        name = f"{'gated ' * gated}linear kernel for {outputs} x {inputs}"
+        kind = "gated linear" if gated else "linear"
+        name = f"{kind} kernel for {outputs} x {inputs}"
         tiling = self._prove(name, lambda tuner: tuner.linear(name, outputs, inputs, gated))
         if tiling is None:
             return super().linear(pieces, outputs, inputs, norm=norm, bias=bias, gated=gated)
         weight = fill(self.zeros(outputs, inputs, dtype=self.dtype), pieces)
-        bias = None if bias is None else bias.to(weight, copy=True)  # a copy is aligned
+        bias = None if bias is None else bias.to(weight, copy=True)  # Copying aligns the bias to 16 bytes.
         return TritonLinear(weight, norm, bias, gated, self.card, tiling)
 
     def norm(self, weight: Tensor, eps: float, offset: float = 0.0) -> Norm:
@@ -68,7 +72,9 @@ class TritonBackend(TorchBackend):
 
     def cache(self, spec: ModelSpec, layers: int, blocks: int) -> Cache:
         name = f"attention kernel for {spec.heads} heads and {spec.kv_heads} kv heads of {spec.head_dim}"
-        name += f", {2 * len(spec.rotary_frequencies)} rotated{', normalised' * spec.qk_norm}"
+        name += f", {2 * len(spec.rotary_frequencies)} rotated"
+        if spec.qk_norm:
+            name += ", normalised"
         if self._prove(name, lambda tuner: tuner.attention(spec)):
             return TritonCache(self, self.card, spec, layers, blocks)
         return super().cache(spec, layers, blocks)
@@ -90,7 +96,7 @@ class TritonBackend(TorchBackend):
         return TritonSampler(self.card) if self._prove("sampler kernel", Tuner.sampler) else super().sampler
 
     def _prove(self, name: str, check: Callable[[Tuner], Tiling | None]) -> Tiling | None:
-        """None if the check fails. Otherwise the tiles that it chose, if the kernel has any."""
+        """Runs a kernel's check, once per name. Returns the chosen tiling (UNTUNED if none), or None on failure."""
         if self._tuner is None:
             return UNTUNED
         if not self._outcomes:
@@ -103,7 +109,9 @@ class TritonBackend(TorchBackend):
                 raise
             except Exception as error:  # a wrong result, or any of the compiler's errors
                 self._fall_back(name, error)
-            torch.cuda.empty_cache()  # or weights would settle in the check's large blocks, and keep them whole
+            # Without this, weights would be allocated inside the large blocks that the check left in PyTorch's
+            # allocator, and those blocks could never be freed.
+            torch.cuda.empty_cache()
         return self._outcomes[name]
 
     def _try_early_launch(self, tuner: Tuner) -> None:
@@ -122,11 +130,12 @@ class TritonBackend(TorchBackend):
             "The Triton %s failed its check (%s). PyTorch's takes its place, so near-ties may depend on the batch.",
             name, _summary(error),
         )  # fmt: skip
-        self.name += "" if self.failed else ", partly replaced by PyTorch"
+        if not self.failed:
+            self.name += ", partly replaced by PyTorch"
         self.failed.append(name)
         self._outcomes[name] = None
 
 
 def _summary(error: Exception) -> str:
-    """A compiler's message quotes the source first, and says what is wrong in its last line."""
+    """Returns the error's last line, because a compiler's message quotes the source first and names the fault last."""
     return (str(error).strip().splitlines() or [type(error).__name__])[-1]

@@ -1,4 +1,4 @@
-"""The KV cache under the Triton kernels. They read the packet's own array, so no graph depends on the context."""
+"""The KV cache for the Triton kernels. They read the packet's array directly, so one graph serves every context."""
 
 from math import ceil, e, log2
 from typing import NamedTuple
@@ -16,32 +16,39 @@ from spd.stages.backends.triton.writes import move_entries, rotate_and_store, ro
 from spd.stages.packet import COLUMNS, HEADER, CacheSize, Ints, Packet
 from spd.stages.spec import ModelSpec
 
-SPAN, PARTS = 256, (16, 32)  # see attention.py
-PREFILL_GRAPH_ROWS = 512  # beyond this the device is busy for longer than the host takes to launch
+SPAN, PARTS = 256, (16, 32)  # attention.py explains spans and parts. A model uses one of these two numbers of parts.
+PREFILL_GRAPH_ROWS = 512  # With more rows, the GPU's work outlasts the host's launches, so a graph gains nothing.
 PROGRAMS_PER_MULTIPROCESSOR = 4
 
 
 class Geometry(NamedTuple):
-    """How attention is cut up. It decides the bits, so it follows from the model and the card, and is never timed."""
+    """How attention is cut into tiles, spans and parts.
 
-    padded: int  # the head size, as a power of two
-    queries: int  # that one program serves: the heads that share a kv head, for some rows
-    tile: int  # positions per step
+    This affects rounding, so it is derived from the model and the GPU, and never chosen by timing.
+    """
+
+    padded: int  # the head size, rounded up to a power of two
+    queries: int  # the queries that one program serves: the heads that share a KV head, for several rows
+    tile: int  # the positions that are read in each step of the loop
     span: int
     parts: int
     stages: int
 
     @classmethod
     def of(cls, spec: ModelSpec, dtype: torch.dtype, card: Card) -> "Geometry":
-        padded, group = max(16, triton.next_power_of_2(spec.head_dim)), spec.heads // spec.kv_heads
-        # The largest tiles that keep the loop in registers, and stages enough for two tiles in shared memory.
+        padded = max(16, triton.next_power_of_2(spec.head_dim))
+        group = spec.heads // spec.kv_heads
+        # These are the largest tiles whose loop fits in registers, with enough pipelining stages to keep two tiles in
+        # shared memory.
         if dtype.itemsize != 2:
             queries, tile, stages = 16, 16, 3
         elif 90 <= card.capability < 120:  # these tensor cores read shared memory directly
-            queries, tile, stages = 64, 64 if padded <= 128 else 32, 3
+            queries, stages = 64, 3
+            tile = 64 if padded <= 128 else 32
         else:
-            queries, tile, stages = 64, 64 if padded <= 128 else 16, 5
-        # One request's decoding takes a program for each part and kv head, and should fill the card.
+            queries, stages = 64, 5
+            tile = 64 if padded <= 128 else 16
+        # Decoding one request takes a program per part and KV head. Few KV heads need more parts to fill the GPU.
         parts = max(PARTS) if spec.kv_heads < 8 else min(PARTS)
         return cls(padded, max(queries, triton.next_power_of_2(group)), min(tile, SPAN), SPAN, parts, stages)
 
@@ -67,11 +74,12 @@ class TritonCache(PagedCache):
 
 
 class PacketBucket(Bucket):
-    """Any packet of up to so many rows, as it is. Zeros are a packet with no rows."""
+    """Holds any packet of up to `rows` rows, copied unchanged. A buffer of zeros reads as a packet with no rows."""
 
     def __init__(self, cache: TritonCache, rows: int, size: CacheSize) -> None:
         self._cache, self.rows = cache, rows
-        # At most, each row is a segment with a whole block table and a long tail, and each spare slot moves.
+        # In the worst case, each row is its own segment with a full block table and a long tail, and every spare slot
+        # has a move.
         per_row = COLUMNS + 4 + ceil(size.context / BLOCK_SIZE) + 2 * size.lookahead + 2
         self.words = HEADER + rows * per_row + 2 * size.spare_blocks * BLOCK_SIZE
 
@@ -88,7 +96,7 @@ class PacketBucket(Bucket):
 
 class TritonView(View):
     def __init__(self, cache: TritonCache, data: Tensor, rows: int) -> None:
-        """`data` is the packet's array on the device. `rows` may be more than it has."""
+        """`data` is the packet's array on the device. In a graph, `rows` includes the padding rows."""
         self._cache, self._data = cache, data
         if not cache.layers:  # a stage may have only recurrent layers
             return
@@ -118,15 +126,18 @@ class TritonView(View):
         shape = spec.heads, spec.kv_heads, dim, geometry.padded, geometry.queries, geometry.tile, geometry.span, parts
         card.launch(attend, (programs,), *tensors, *scalars, *shape, stages=geometry.stages)
 
-        y, each = torch.empty_like(q), per_program(parts * geometry.padded, 4096)
+        y = torch.empty_like(q)
+        each = per_program(parts * geometry.padded, 4096)
         fixed = spec.heads, dim, geometry.padded, each, geometry.span, parts
         card.launch(fold_parts, (triton.cdiv(count, each),), self._data, *sums, y, count, *fixed)
         return y
 
     def _rotate_and_store(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
-        """-> the rotated queries, [rows, heads x dim]"""
-        cache, spec, padded = self._cache, self._cache.spec, self._cache.geometry.padded
-        q, each = qkv.new_empty(len(qkv), spec.heads * spec.head_dim), per_program(padded, 1024)
+        """Applies RoPE, and writes k and v to the KV cache. Returns the rotated queries, [rows, heads x dim]."""
+        cache = self._cache
+        spec, padded = cache.spec, cache.geometry.padded
+        q = qkv.new_empty(len(qkv), spec.heads * spec.head_dim)
+        each = per_program(padded, 1024)
         gains = (layer.q_norm.weight, layer.k_norm.weight) if layer.q_norm and layer.k_norm else (None, None)
         tensors = self._data, qkv, self._turns, *gains, q, *cache.layers[layer.index]
         fixed = spec.heads, spec.kv_heads, spec.head_dim, padded, len(cache.frequencies), each

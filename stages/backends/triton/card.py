@@ -1,4 +1,4 @@
-"""The device that kernels run on: what it has, and how to launch and time them there."""
+"""The device that the Triton kernels run on: its properties, and how to launch and time a kernel on it."""
 
 import ctypes
 from abc import ABC, abstractmethod
@@ -11,12 +11,15 @@ from torch import Tensor
 
 
 def aligned(x: Tensor) -> Tensor:
-    """Triton compiles a kernel anew for a pointer that is no multiple of 16, and that one may sum in another order."""
+    """Returns x as a contiguous tensor that is aligned to 16 bytes, copying it if necessary.
+
+    Triton compiles a separate kernel for an unaligned pointer, and that kernel may sum in another order.
+    """
     return x.clone() if x.is_contiguous() and x.data_ptr() % 16 else x.contiguous()
 
 
 def per_program(width: int, elements: int) -> int:
-    """How many vectors of this width, a power of two, one program takes so as to have about so many elements."""
+    """Returns how many vectors of `width`, a power of two, a program takes to cover about `elements` elements."""
     return max(1, elements // width)
 
 
@@ -25,9 +28,9 @@ class Card(ABC):
     device: torch.device
     capability: int  # 90 for sm_90
     multiprocessors: int
-    shared_memory: int  # the most bytes that one program may use
+    shared_memory: int  # the most bytes of shared memory that one program may use
     can_launch_early = False
-    early = False  # see `await_inputs`
+    early = False  # whether kernels use programmatic dependent launch; see `await_inputs` in common.py
 
     def launch(
         self,
@@ -38,17 +41,17 @@ class Card(ABC):
         stages: int = 1,
         registers: int | None = None,
     ) -> None:
-        """`arguments` are all of the kernel's but the last, which is EARLY."""
+        """Launches a kernel, unless its grid is empty. `arguments` omits the last one, EARLY, which is added here."""
         options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers, "launch_pdl": self.early}
         if all(grid):
-            # Fusing multiplies and adds at the compiler's whim would make a result depend on the tile.
+            # If the compiler chose where to fuse multiplies and adds, a result would depend on the tile shape.
             self._run(kernel, grid, (*arguments, self.early), options | {"enable_fp_fusion": False})
 
     @abstractmethod
     def _run(self, kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], options: dict[str, Any]) -> None: ...
 
     def seconds(self, work: Callable[[], object]) -> float:
-        """The device's time for it, with a cold L2 cache."""
+        """Returns the device time that `work` takes, starting with a cold L2 cache."""
         raise NotImplementedError(f"{self.name} cannot time kernels")
 
 
@@ -59,7 +62,8 @@ class Gpu(Card):
         self.capability = 10 * properties.major + properties.minor
         self.multiprocessors = properties.multi_processor_count
         self.shared_memory = properties.shared_memory_per_block_optin
-        # Graphs can hold early launches from CUDA 12.3 on, and a failed capture cannot be undone.
+        # CUDA graphs support early launch only from CUDA 12.3. The version is checked here because a failed capture
+        # cannot be undone.
         self.can_launch_early = self.capability >= 90 and _driver_version() >= 12_030
 
     def _run(self, kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], options: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
-"""Compares kernels with the PyTorch backend on random inputs of a model's own shapes, and with themselves.
+"""Start-up checks of the Triton kernels, on random inputs of the model's own shapes.
 
-Each check raises KernelFault, or whatever Triton raises. It also compiles and loads every kernel that it covers.
+A kernel must be close to the PyTorch backend, and must give a row the same bits however it is batched. A failed check
+raises KernelFault, or whatever Triton raises. Each check also compiles and loads every kernel that it covers.
 """
 
 from collections.abc import Sequence
@@ -22,8 +23,9 @@ from spd.stages.backends.triton.sampler import TritonSampler
 from spd.stages.packet import CacheSize, PacketBuilder
 from spd.stages.spec import ModelSpec
 
-TOLERANCE = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 4e-3}  # of a row's length; allows for TF32
-CHUNK = 256  # rows that the reference attends for at once
+# The largest error allowed, relative to a row's L2 norm. The float32 value allows for TF32.
+TOLERANCE = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 4e-3}
+CHUNK = 256  # the rows per prefill chunk in the attention check
 VOCABULARY = 20_011
 
 
@@ -32,7 +34,10 @@ class KernelFault(Exception):
 
 
 def require_close(ours: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
-    """Row by row, so that one wrong row is not lost among many. Tiny rows are held to a typical one's length."""
+    """Compares row by row, so that one wrong row is not averaged away.
+
+    Each error is relative to the row's norm, or to the mean norm if that is larger.
+    """
     ours, expected = ours.float(), expected.float()
     lengths = expected.norm(dim=-1)
     error = float(((ours - expected).norm(dim=-1) / lengths.clamp(min=lengths.mean())).max())
@@ -48,7 +53,8 @@ def require_same(ours: Tensor, expected: Tensor, where: str) -> None:
 class Checks:
     def __init__(self, card: Card, dtype: torch.dtype) -> None:
         self.card, self.dtype = card, dtype
-        self.reference = TorchBackend(card.device, dtype)  # it also allocates, so the engine's limits do not apply
+        # The checks also allocate through this backend, so the engine's `block_limit` does not apply to them.
+        self.reference = TorchBackend(card.device, dtype)
         self._generator = torch.Generator(card.device)
 
     def random(self, *shape: int, seed: int, scale: float = 1.0) -> Tensor:
@@ -56,16 +62,19 @@ class Checks:
         return torch.randn(shape, generator=generator, dtype=self.dtype, device=self.card.device).mul_(scale)
 
     def norm(self, size: int, gain_dtype: torch.dtype) -> None:
-        x, gain = self.random(37, size, seed=0), (1 + self.random(size, seed=1, scale=0.2)).to(gain_dtype)
+        x = self.random(37, size, seed=0)
+        gain = (1 + self.random(size, seed=1, scale=0.2)).to(gain_dtype)
         ours = TritonNorm(gain, 1e-5, self.card)
         require_close(ours(x), Norm(gain, 1e-5)(x), self.dtype)
         require_same(ours(x[-1:]), ours(x)[-1:], "alone than in a batch")
 
     def attention(self, spec: ModelSpec) -> None:
-        """The context is so long that a part gets a second span. Its last rows lie on both sides of a span's end."""
+        """Checks a context long enough to give a part a second span. Its last rows straddle the end of a span."""
         geometry = Geometry.of(spec, self.dtype, self.card)
-        length, last = geometry.parts * geometry.span + 4, 9
-        first, blocks = length - last, ceil(length / BLOCK_SIZE)
+        length = geometry.parts * geometry.span + 4
+        last = 9  # the number of final rows, which are run as a tree, as a chunk and one at a time
+        first = length - last
+        blocks = ceil(length / BLOCK_SIZE)
         table = (2 + np.random.default_rng(0).permutation(blocks)).tolist()
         homes = [table[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE for position in range(length)]
         spares = list(range(BLOCK_SIZE, BLOCK_SIZE + last))
@@ -74,7 +83,7 @@ class Checks:
         q_norm, k_norm = (self.reference.norm(g, spec.eps, spec.norm_offset) if spec.qk_norm else None for g in gains)
 
         def run(cache: Cache, positions: range, window: int = 0, tails: int = 0, two_way: bool = False) -> Tensor:
-            """The last `tails` rows lie in spare slots."""
+            """Attends for the rows at `positions`. The last `tails` of them are stored in spare slots."""
             builder = PacketBuilder()
             builder.begin_segment(table, 0, 0)
             for position in positions[: len(positions) - tails]:
@@ -95,21 +104,23 @@ class Checks:
         for window, two_way in ((geometry.span + 3, False), (0, True), (0, False)):
             in_tree = run(ours, rows, window, last - 1, two_way)
             require_close(in_tree, run(theirs, rows, window, last - 1, two_way), self.dtype)
-        # The first move is overwritten by a later one.
+        # The first move is wrong on purpose, to check that a later move to the same slot overwrites it.
         ours.move(np.array([(spares[0], homes[-2]), *zip(spares, homes[first + 1 : -1], strict=False)]))
         require_same(run(ours, rows[-1:]), in_tree[-1:], "after its tail has moved home")
         require_same(run(ours, rows), in_tree, "in a tree than in a chunk")
         require_same(torch.cat([run(ours, range(row, row + 1)) for row in rows]), in_tree, "alone than in a chunk")
 
     def delta_net(self, spec: ModelSpec, length: int = 70) -> None:
-        heads, size = spec.delta_value_heads, CacheSize(1, 3, 6, length, 1, 0)
+        heads = spec.delta_value_heads
+        size = CacheSize(blocks=1, states=3, lookahead=6, context=length, graph_rows=1, spare_blocks=0)
         projected = self.random(length, spec.delta_channels + heads * (2 + spec.delta_value_dim), seed=0)
         filters = self.random(spec.delta_channels, spec.delta_kernel, seed=1, scale=0.5).float()
-        rate, bias = -self.random(heads, seed=2).float().sub(2).exp(), self.random(heads, seed=3).float()
+        rate = -self.random(heads, seed=2).float().sub(2).exp()
+        bias = self.random(heads, seed=3).float()
         layer = DeltaLayer(0, filters, rate, bias, Norm(self.random(spec.delta_value_dim, seed=4).float(), spec.eps))
 
         def run(cache: RecurrentCache, segments: Sequence[tuple[int, int, int, Tensor]]) -> Tensor:
-            """A segment is its state, its first position, how many positions are committed, and its rows."""
+            """Runs one packet. Each segment is (state, first position, committed positions, projected rows)."""
             builder = PacketBuilder()
             for state, start, committed, rows in segments:
                 builder.begin_segment([0], state, committed)
@@ -119,19 +130,21 @@ class Checks:
             return cache.mix(layer, torch.cat([rows for *_, rows in segments]), inputs)
 
         ours = TritonRecurrentCache(self.reference, self.card, spec, 1, size)
-        theirs, at_once = TorchRecurrentCache(self.reference, spec, 1, size), [(1, 0, length, projected)]
-        theirs.fused = None  # which would take long to compile
-        whole, cut = run(ours, at_once), length - 5
+        theirs = TorchRecurrentCache(self.reference, spec, 1, size)
+        theirs.fused = None  # The fused kernel from `fla` would take a long time to compile.
+        at_once = [(1, 0, length, projected)]
+        whole = run(ours, at_once)
+        cut = length - 5
         require_close(whole, run(theirs, at_once), self.dtype)
         run(ours, [(2, 0, cut, projected[:cut])])
-        # Two right drafts and two wrong ones, and then the correction, which replays the right ones.
+        # State 2 gets two right drafts and two wrong ones. The correction that follows must replay the right ones.
         drafted = run(ours, [(1, 0, 3, projected[:3]), (2, cut, cut, projected[[cut, cut + 1, 0, 1]])])
         corrected = run(ours, [(2, cut + 2, cut + 1, projected[cut + 2 : -1])])
         alone = run(ours, [(2, length - 1, length, projected[-1:])])
         require_same(torch.cat([drafted[3:5], corrected, alone]), whole[cut:], "after a replay than in a chunk")
 
     def sampler(self, vocabulary: int = VOCABULARY) -> None:
-        """The inputs are fixed and have no near-ties, so the tokens must be equal."""
+        """Checks the sampler. The inputs are fixed and have no near-ties, so the tokens must equal PyTorch's."""
         kinds = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 20, 0.8, 0), (1, 0, 0.9, 0), (4, 0, 0.3, 0), (2, 5, 1, 0.1)]
         rows = [SamplingRow(*kind, key=(-1) ** key * key << 58) for key, kind in enumerate(kinds)]
         drawn = np.random.default_rng(0).normal(0, 3, (len(rows), vocabulary))
@@ -139,7 +152,8 @@ class Checks:
         ours, theirs = TritonSampler(self.card), self.reference.sampler
         tokens = self.reference.upload(range(vocabulary))
         edits = np.array([[0, 2, 2], [5, 6, 7], [1.3, 1.3, 1.0], [0.5, 0.0, 2.0]])
-        scores, (best, total) = ours.perturbed(ours.filtered(logits, rows), rows, tokens), ours.likeliest(logits, 5)
+        scores = ours.perturbed(ours.filtered(logits, rows), rows, tokens)
+        best, total = ours.likeliest(logits, 5)
         expected_scores = theirs.perturbed(theirs.filtered(logits, rows), rows, tokens)
         expected_best, expected_total = theirs.likeliest(logits, 5)
         agreements = {

@@ -14,7 +14,7 @@ Scalar: TypeAlias = tl.tensor
 Block: TypeAlias = tl.tensor
 
 HEADER, COLUMNS = tl.constexpr(packet.HEADER), tl.constexpr(packet.COLUMNS)
-TABLES_AT, TAILS_AT = tl.constexpr(3), tl.constexpr(4)  # header words; word 0 is the number of rows
+TABLES_AT, TAILS_AT = tl.constexpr(3), tl.constexpr(4)  # indices of header words; word 0 is the number of rows
 POSITION, SLOT, HORIZON = tl.constexpr(packet.POSITION), tl.constexpr(packet.SLOT), tl.constexpr(packet.HORIZON)
 TABLE_START, TAIL_START = tl.constexpr(packet.TABLE_START), tl.constexpr(packet.TAIL_START)
 TAIL_LENGTH = tl.constexpr(packet.TAIL_LENGTH)
@@ -25,16 +25,16 @@ LARGEST = tl.constexpr(3e38)  # about float32's largest finite value
 
 @triton.jit
 def column(data: Pointer, rows: Block, valid: Block, COLUMN: tl.constexpr) -> Block:
-    """One column of a packet's rows, and 0 where they are not valid."""
+    """Loads one column of the packet's rows. Rows that are not `valid` give 0."""
     return tl.load(data + HEADER + rows * COLUMNS + COLUMN, valid, 0)
 
 
 @triton.jit
 def await_inputs(EARLY: tl.constexpr) -> None:
-    """Every program calls this before it touches anything but weights.
+    """Waits for the previous kernel's results. Every program calls this before it touches anything but weights.
 
-    With programmatic dependent launch (EARLY), a kernel starts while the one before it still runs, which
-    hides the time between launches. It must then wait here for that kernel's results.
+    With programmatic dependent launch (EARLY, or "early launch"), a kernel starts while the previous one still runs,
+    which hides the gap between launches. Without it, this does nothing.
     """
     if EARLY:
         gdc_launch_dependents()

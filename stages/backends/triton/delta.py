@@ -1,4 +1,4 @@
-"""Recurrent states under the Triton kernels. Any packet, a prefill chunk too, can be replayed as a graph."""
+"""Recurrent states for the Triton kernels. Every packet, even a prefill chunk, can run in a CUDA graph."""
 
 import numpy as np
 import torch
@@ -12,15 +12,16 @@ from spd.stages.backends.triton.recurrence import convolve, gated_norm, recur, r
 from spd.stages.packet import CacheSize, Ints, Packet
 from spd.stages.spec import ModelSpec
 
-SEGMENTS_AT_ONCE = 16  # each already takes hundreds of programs
-ELEMENTS = 1024  # for one program
+SEGMENTS_AT_ONCE = 16  # The most segments that run in parallel. Each one already takes hundreds of programs.
+ELEMENTS = 1024  # the number of elements that one program handles
 
 
 class TritonRecurrentCache(RecurrentCache):
-    """`recurrence.py` has the kernels, and says what raw rows and steps are."""
+    """Holds the states and rings, and launches the kernels of `recurrence.py`, which defines raw rows and steps."""
 
     def __init__(self, backend: Backend, card: Card, spec: ModelSpec, layers: int, size: CacheSize) -> None:
-        self._card, self._spec, self._progress = card, spec, Progress(size)
+        self._card, self._spec = card, spec
+        self._progress = Progress(size)
         self._heads = spec.delta_key_heads, spec.delta_value_heads, spec.delta_key_dim, spec.delta_value_dim
         self._padded = triton.next_power_of_2(max(spec.delta_key_dim, spec.delta_value_dim))
         self._vectors = per_program(self._padded, ELEMENTS)
@@ -56,7 +57,8 @@ class TritonRecurrentCache(RecurrentCache):
         return y
 
     def _convolve(self, layer: DeltaLayer, projected: Tensor, *arrays: Tensor) -> Tensor:
-        spec, steps = self._spec, projected.new_empty(len(projected), self._width)
+        spec = self._spec
+        steps = projected.new_empty(len(projected), self._width)
         vectors = len(steps) * (2 * spec.delta_key_heads + spec.delta_value_heads)
         tensors = *arrays, projected, self._raw_rings[layer.number], aligned(layer.convolution), steps
         fixed = *self._heads, spec.delta_kernel, self._padded, self._vectors
@@ -64,8 +66,9 @@ class TritonRecurrentCache(RecurrentCache):
         return steps
 
     def _recur(self, layer: DeltaLayer, steps: Tensor, *arrays: Tensor) -> Tensor:
-        """-> float32, [rows, heads, value dim]. A program is one warp, whose sums need no barrier."""
-        heads, dim, values = self._spec.delta_value_heads, self._spec.delta_value_dim, min(self._padded, self._vectors)
+        """Returns float32 [rows, heads, value dim]. Each program is a single warp, so its sums need no barrier."""
+        heads, dim = self._spec.delta_value_heads, self._spec.delta_value_dim
+        values = min(self._padded, self._vectors)
         y = steps.new_empty(len(steps), heads, dim, dtype=torch.float32)
         grid = triton.cdiv(dim, values), heads, min(len(steps), SEGMENTS_AT_ONCE, self._card.multiprocessors)
         ring, states = self._step_rings[layer.number], self._states[layer.number]

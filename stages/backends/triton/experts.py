@@ -1,6 +1,7 @@
 """Routed experts. Rows are grouped by expert on the device, so no weight is copied and the host never waits.
 
-A *choice* is one of a row's active experts, and is numbered row x ACTIVE + its rank.
+A *choice* pairs a row with one of its ACTIVE experts. Its index is row x ACTIVE + k for the row's k-th best expert,
+counting from 0.
 """
 
 from dataclasses import dataclass
@@ -31,13 +32,13 @@ def route(
     ROWS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Each choice's expert, and its share of the softmax. Among equal logits, the first expert comes first."""
+    """Writes each choice's expert and its softmax weight. Among equal logits, the lower expert index wins."""
     await_inputs(EARLY)
     rows, experts = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, PADDED)[None, :]
     given = tl.load(logits + rows[:, None] * EXPERTS + experts, (rows < count)[:, None] & (experts < EXPERTS), 0.0)
     scores = tl.where(experts < EXPERTS, given.to(tl.float32), -INFINITY)
     weights = tl.exp(scores - tl.max(scores, 1)[:, None])
-    # Even NaN must choose experts that exist. It still reaches the row's result, through the weights.
+    # A row of NaN logits must still choose experts that exist. The NaN reaches its result through the weights.
     order = tl.where(scores > -LARGEST, scores, tl.where(experts < EXPERTS, -LARGEST, -INFINITY))
     ranks = tl.full((ROWS, PADDED), ACTIVE, tl.int32)
     for rank in range(ACTIVE):
@@ -54,7 +55,7 @@ def route(
 def group_by_expert(
     chosen: Pointer, members: Pointer, sizes: Pointer, choices: Scalar, count: Scalar, EARLY: tl.constexpr
 ) -> None:
-    """A program lists the choices of one expert, in `members`, [experts, count]."""
+    """Each program lists one expert's choices in `members`, [experts, count], and writes their number to `sizes`."""
     await_inputs(EARLY)
     expert, size = tl.program_id(0), 0
     for start in range(0, choices, 1024):
@@ -85,9 +86,11 @@ def expert_linear(
     GATED: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """-> [choices, width]. The gated map reads x by row, and the other by choice.
+    """Applies each expert's linear map to its choices, and writes y, [choices, width].
 
-    The experts' tiles of choices are numbered one after the other, and the grid has room for the most there can be.
+    For the gated map, x has one entry per row; for the down projection, it has one per choice. Each expert's choices
+    are cut into tiles of ROWS, and the tiles of all experts are numbered consecutively. The grid is sized for the
+    largest possible number of tiles, and the surplus programs do nothing.
     """
     await_inputs(EARLY)
     experts = tl.arange(0, PADDED)
@@ -116,7 +119,7 @@ def combine(
     ELEMENTS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Adds up each row's choices, best first: [choices, WIDTH] -> [count, WIDTH]"""
+    """Sums each row's expert outputs times their weights, best expert first: [choices, WIDTH] -> [count, WIDTH]."""
     await_inputs(EARLY)
     places = tl.program_id(0).to(tl.int64) * ELEMENTS + tl.arange(0, ELEMENTS)
     rows, columns = places // WIDTH, places % WIDTH
@@ -131,15 +134,19 @@ def combine(
 @dataclass
 class TritonExperts(RoutedExperts):
     spec: ModelSpec
-    gate_up: Tensor  # [experts, 2 size, hidden]
-    down: Tensor  # [experts, hidden, size]
+    gate_up: Tensor  # [experts, 2 x expert size, hidden]
+    down: Tensor  # [experts, hidden, expert size]
     card: Card
     tiling: Tiling
 
     def __call__(self, x: Tensor, router_logits: Tensor) -> Tensor:
-        spec, count, x = self.spec, len(x), aligned(x)
-        choices, padded = count * spec.active_experts, triton.next_power_of_2(spec.experts)
-        chosen, shares = x.new_empty(choices, dtype=torch.int32), x.new_empty(choices, dtype=torch.float32)
+        spec = self.spec
+        count = len(x)
+        x = aligned(x)
+        choices = count * spec.active_experts
+        padded = triton.next_power_of_2(spec.experts)
+        chosen = x.new_empty(choices, dtype=torch.int32)
+        shares = x.new_empty(choices, dtype=torch.float32)
         each = per_program(padded, 512)
         fixed = spec.experts, padded, spec.active_experts, spec.normalise_experts, each
         self.card.launch(route, (triton.cdiv(count, each),), aligned(router_logits), chosen, shares, count, *fixed)
@@ -149,13 +156,18 @@ class TritonExperts(RoutedExperts):
         inner = self._linear(x, self.gate_up, members, sizes, gated=True)
         outputs = self._linear(inner, self.down, members, sizes, gated=False)
 
-        y, fixed_sum = torch.empty_like(x), (spec.hidden_size, spec.active_experts, 1024)
+        y = torch.empty_like(x)
+        fixed_sum = spec.hidden_size, spec.active_experts, 1024
         self.card.launch(combine, (triton.cdiv(y.numel(), 1024),), outputs, shares, y, count, *fixed_sum)
         return y
 
     def _linear(self, x: Tensor, weights: Tensor, members: Tensor, sizes: Tensor, gated: bool) -> Tensor:
-        (experts, outputs, inputs), count, active = weights.shape, members.shape[1], self.spec.active_experts
-        tile, choices, width = tile_for(self.tiling, count), count * active, outputs // (1 + gated)
+        experts, outputs, inputs = weights.shape
+        count = members.shape[1]
+        active = self.spec.active_experts
+        tile = tile_for(self.tiling, count)
+        choices = count * active
+        width = outputs // 2 if gated else outputs
         y = x.new_empty(choices, width)
         most_tiles = min(choices, (choices + experts * (tile.rows - 1)) // tile.rows)
         grid = most_tiles, triton.cdiv(outputs, tile.outputs)

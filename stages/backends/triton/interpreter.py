@@ -1,8 +1,8 @@
 """Runs the kernels on a CPU, under Triton's interpreter. It is for tests, and thousands of times slower.
 
-Triton's own switch, TRITON_INTERPRET, works only if it is set before anything has imported Triton, and
-then for the whole process. So this turns the interpreter on for one launch at a time. It also gives the
-interpreter two things that a GPU has: bfloat16, and a product whose rows round alike.
+Triton's own switch, TRITON_INTERPRET, works only if it is set before anything has imported Triton, and then for the
+whole process. So this module turns the interpreter on for one launch at a time. It also adds two things that a GPU has:
+bfloat16, and a matrix product that rounds a row the same way wherever it lies in the tile.
 """
 
 import threading
@@ -59,10 +59,10 @@ def _interpreting() -> Iterator[None]:
 
 
 def _sees_the_language() -> None:
-    """The interpreter patches the modules of Triton's that it finds among a function's globals."""
+    """A placeholder for `_patch_lang`, which patches the Triton modules that it finds in a function's globals."""
 
 
-_core = tl.core  # for `_sees_the_language`: Triton's own helpers, such as tl.sum, call into this one
+_core = tl.core  # This global makes `_patch_lang` patch tl.core too, which Triton's helpers such as tl.sum call.
 
 
 @cache
@@ -71,7 +71,7 @@ def _rewritten(function: Any) -> Any:
 
 
 def _values(handle: Any) -> Any:
-    """The interpreter keeps a bfloat16 as its 16 bits, which are the upper half of a float32's."""
+    """Returns a handle's values. The interpreter stores a bfloat16 as 16 raw bits, the upper half of a float32."""
     if handle.dtype.scalar == tl.bfloat16:
         return (handle.data.astype(np.uint32) << 16).view(np.float32)
     return handle.data
@@ -85,11 +85,14 @@ def _cast(handle: Any, target: Any) -> Any:
 
 
 def _splat(block: Any, scalar: Any) -> Any:
-    """The interpreter's own turns the result of a comparison back into its operands' type, which is then no mask."""
+    """Broadcasts a scalar and keeps its dtype.
+
+    The interpreter's own version casts the result of a comparison back to its operands' type, which breaks masks.
+    """
     return interpreter.TensorHandle(np.full(block.shape, scalar.data.flat[0]), scalar.dtype.scalar)
 
 
 def _dot(a: Any, b: Any, total: Any, *_: Any) -> Any:
-    """NumPy's float32 product rounds a row by its place in the tile. Summed in float64, the rows come out alike."""
+    """Multiplies in float64, because NumPy's float32 product rounds a row differently by its place in the tile."""
     exact = _values(a).astype(np.float64) @ _values(b).astype(np.float64) + total.data
     return interpreter.TensorHandle(exact.astype(total.data.dtype), total.dtype.scalar)

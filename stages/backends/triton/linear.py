@@ -1,4 +1,4 @@
-"""Linear maps, with their bias, gate and residual. The routed experts share the tile's arithmetic."""
+"""Linear maps with a fused bias, gate and residual. The routed experts reuse the tile functions here."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ from spd.stages.backends.triton.tiles import Tiling, tile_for
 
 @triton.jit
 def weight_rows(width: Scalar, OUTPUTS: tl.constexpr, GATED: tl.constexpr) -> Block:
-    """The rows of W in this program's tile. Gate and up rows alternate. Rows past the end wrap round."""
+    """Returns the rows of W in this program's tile. Gate and up rows alternate, and rows past the end wrap round."""
     lanes = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     rows = (lanes // 2) % width + lanes % 2 * width if GATED else lanes % width
     return rows.to(tl.int64)
@@ -22,7 +22,10 @@ def weight_rows(width: Scalar, OUTPUTS: tl.constexpr, GATED: tl.constexpr) -> Bl
 
 @triton.jit
 def product(weights: Block, x: Block, valid: Block, inputs: Scalar, STEP: tl.constexpr, EVEN: tl.constexpr) -> Block:
-    """Pointers to rows of W and of x -> [W's rows, x's rows]. W is on the left: tensor cores want that side tall."""
+    """Multiplies rows of W by rows of x, both given as pointers, into a float32 tile of [W's rows, x's rows].
+
+    W is the left operand because tensor cores work best when that side is tall, and x may have few rows.
+    """
     steps = tl.arange(0, STEP)
     left, right = weights[:, None] + steps[None, :], x[None, :] + steps[:, None]
     total = tl.zeros((weights.shape[0], x.shape[0]), tl.float32)
@@ -40,7 +43,7 @@ def product(weights: Block, x: Block, valid: Block, inputs: Scalar, STEP: tl.con
 
 @triton.jit
 def activate(total: Block, GATED: tl.constexpr) -> tuple[Block, Block]:
-    """[W's rows, x's rows] -> this program's results, [x's rows, columns], and the columns' indices"""
+    """Transposes a [W's rows, x's rows] tile and applies any gate. Returns it with its columns' indices in y."""
     y = tl.trans(total)
     if GATED:
         gate, up = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
@@ -50,14 +53,14 @@ def activate(total: Block, GATED: tl.constexpr) -> tuple[Block, Block]:
 
 @triton.jit
 def _prefetch(weights: Block, inputs: Scalar) -> None:
-    """Sends the start of each row to the L2 cache while the kernel before this one finishes."""
+    """Prefetches the start of each row of W into the L2 cache while the previous kernel finishes."""
     lines = weights[:, None] + tl.minimum(tl.arange(0, 8) * 64, inputs - 1)[None, :]
     tl.inline_asm_elementwise(
         "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines.to(tl.int64)], tl.int32, is_pure=False, pack=1
     )
 
 
-# The bias and the residual are switched at run time, so the code that start-up checks is the code that runs.
+# The bias and the residual are run-time flags, so the compiled kernel that is checked at start-up is the one that runs.
 @triton.jit(do_not_specialize=["count", "has_bias", "has_residual"])
 def linear(
     x: Pointer,
@@ -99,12 +102,16 @@ class TritonLinear(TorchLinear):
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         x = aligned(self.norm(x) if self.norm else x)
-        (count, inputs), width = x.shape, len(self.weight) // (1 + self.gated)
-        y, tile = x.new_empty(count, width), tile_for(self.tiling, count)
+        count, inputs = x.shape
+        width = len(self.weight) // 2 if self.gated else len(self.weight)
+        y = x.new_empty(count, width)
+        tile = tile_for(self.tiling, count)
         # Programs that share weights are neighbours in the grid, so all but the first find them in the L2 cache.
         grid = triton.cdiv(count, tile.rows), triton.cdiv(len(self.weight), tile.outputs)
-        # An absent tensor is never read, and y stands in for it.
-        tensors = x, self.weight, y if self.bias is None else self.bias, y if residual is None else aligned(residual), y
+        # The kernel never reads an absent bias or residual, so y is passed as a placeholder.
+        bias = y if self.bias is None else self.bias
+        added = y if residual is None else aligned(residual)
+        tensors = x, self.weight, bias, added, y
         sizes = count, width, inputs, int(self.bias is not None), int(residual is not None)
         fixed = tile.rows, tile.outputs, tile.inputs, inputs % tile.inputs == 0, self.gated
         self.card.launch(linear, grid, *tensors, *sizes, *fixed, warps=tile.warps, stages=tile.stages)

@@ -39,9 +39,13 @@ class TritonNorm(Norm):
     card: Card
 
     def __call__(self, x: Tensor) -> Tensor:
-        x, size = aligned(x), x.shape[-1]
-        y, count, padded = torch.empty_like(x), x.numel() // size, triton.next_power_of_2(size)
+        size = x.shape[-1]
+        x = aligned(x)
+        y = torch.empty_like(x)
+        count = x.numel() // size
+        padded = triton.next_power_of_2(size)
         rows = per_program(padded, 2048)
-        grid, warps = (triton.cdiv(count, rows),), 4 if padded <= 2048 else 8
+        grid = (triton.cdiv(count, rows),)
+        warps = 4 if padded <= 2048 else 8
         self.card.launch(rms_norm, grid, x, self.weight, y, count, self.eps, size, padded, rows, warps=warps)
         return y

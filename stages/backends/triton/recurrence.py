@@ -1,8 +1,9 @@
-"""The gated delta net's kernels. Prefill, decode and replay all take one position at a time, and so round alike.
+"""The gated delta net's kernels. Prefill, decode and replay all take one position at a time, so they round alike.
 
-A *raw* row is the projection's (q k v, b, a). A *step* is the same after the convolution, with q and k
-normalised. Both are kept in rings, by position: the raw rows for later convolutions, the steps for replay.
-`replays` has a line for each segment, with the fields of `Replay`, and `counts` is (rows, segments).
+A *raw* row is the input projection's output, (q k v, b, a). A *step* is a raw row after the convolution, with q and k
+normalised. Both are kept in ring buffers indexed by position: the raw rows for later convolutions, and the steps for
+replay. `replays` holds the fields of `Replay` for each segment, `segments` holds each row's segment, and `counts` is
+(number of rows, number of segments).
 """
 
 import triton
@@ -17,7 +18,7 @@ FIRST_ROW, ROWS, STATE, POSITION, SETTLED, KEEP = map(tl.constexpr, range(len(Re
 
 @triton.jit
 def _place(replays: Pointer, segments: Pointer, rows: Block, valid: Block) -> tuple[Block, Block, Block, Block]:
-    """Each row's state and position, and the first position of its segment and the one after the last."""
+    """Returns each row's state and position, and the start and the exclusive end of its segment's positions."""
     replay = replays + tl.load(segments + rows, valid, 0) * FIELDS
     start = tl.load(replay + POSITION)
     return tl.load(replay + STATE), start + rows - tl.load(replay + FIRST_ROW), start, start + tl.load(replay + ROWS)
@@ -42,7 +43,7 @@ def convolve(
     VECTORS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Makes the packet's steps. A vector is one q, k or v head of one row."""
+    """Turns the packet's raw rows into steps. Each program takes VECTORS vectors: q, k or v heads of single rows."""
     await_inputs(EARLY)
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
     WIDTH: tl.constexpr = CHANNELS + 2 * HEADS
@@ -66,7 +67,7 @@ def convolve(
     x *= tl.where(is_value, 1.0, tl.rsqrt(tl.sum(x * x, 1) + 1e-6)[:, None])
     tl.store(steps + rows * WIDTH + channels, x, inside)
 
-    gates = CHANNELS + tl.arange(0, 2)[None, :] * HEADS + value_heads  # b and a pass as they are
+    gates = CHANNELS + tl.arange(0, 2)[None, :] * HEADS + value_heads  # b and a are copied unchanged
     has_gates = valid & is_value
     tl.store(steps + rows * WIDTH + gates, tl.load(projected + rows * PROJECTED + gates, has_gates), has_gates)
 
@@ -75,7 +76,7 @@ def convolve(
 def _read_step(
     step: Pointer, exists: Scalar, queries: Block, keys: Block, values: Block, gate: Scalar, HEADS: tl.constexpr
 ) -> tuple[Block, Block, Block, Scalar, Scalar]:
-    """q, k, v, b and a. Offsets below 0 mark padding."""
+    """Loads q, k, v, b and a from one step. Negative offsets mark padding, which reads as 0."""
     q, k = tl.load(step + queries, exists & (keys >= 0), 0.0), tl.load(step + keys, exists & (keys >= 0), 0.0)
     v = tl.load(step + values, exists & (values >= 0), 0.0)
     return q, k, v, tl.load(step + gate, exists, 0.0), tl.load(step + gate + HEADS, exists, 0.0)
@@ -83,7 +84,7 @@ def _read_step(
 
 @triton.jit
 def _softplus(x: Scalar) -> Scalar:
-    """log(1 + e^x). The series keeps a slow decay from rounding to none."""
+    """Computes log(1 + e^x). A series handles very negative x, where the log would round a slow decay to zero."""
     small = tl.exp(-tl.abs(x))
     return tl.maximum(x, 0.0) + tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
 
@@ -127,7 +128,7 @@ def recur(
         stored = states + ((state * HEADS + head) * VALUE_DIM + own) * KEY_DIM + d
         s = tl.load(stored, inside & (settled > 0), 0.0)
 
-        # Each round reads the step at `position` while it applies the one before, which hides the latency.
+        # Each iteration loads the step at `position` while it applies the previous one, to hide the load's latency.
         first = tl.minimum(settled, start)
         q, k, v, b, a = _read_step(steps, first < 0, queries, keys, values, CHANNELS + head, HEADS)
         for position in range(first, end + 1):
@@ -163,7 +164,7 @@ def gated_norm(
     VECTORS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """norm(scale x) silu(gate) for `count` vectors, one per row and head. Those in a graph's padding give zeros."""
+    """Computes norm(scale x) silu(gate) for `count` vectors, one per row and head. Padding rows give zeros."""
     await_inputs(EARLY)
     vectors, d = tl.program_id(0).to(tl.int64) * VECTORS + tl.arange(0, VECTORS)[:, None], tl.arange(0, PADDED)[None, :]
     rows, heads = vectors // HEADS, vectors % HEADS
@@ -189,7 +190,7 @@ def remember(
     ELEMENTS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Puts each segment's last rows into the rings. It runs last, since they replace rows that the others read."""
+    """Writes each segment's last rows to the rings. It runs last, as it overwrites entries that the others read."""
     await_inputs(EARLY)
     places = tl.program_id(0).to(tl.int64) * ELEMENTS + tl.arange(0, ELEMENTS)
     rows, columns = places // WIDTH, places % WIDTH

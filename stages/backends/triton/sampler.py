@@ -1,7 +1,7 @@
 """Sampling on the Triton kernels.
 
-Logits are always widened to float32 first. A batch is widened when any of its rows has a penalty, and
-one compiled kernel for both cases keeps that from changing another row's sums.
+Logits are always converted to float32 first. A penalty on any row converts the whole batch, so with a separate 16-bit
+kernel, one row's penalty could change the rounding of another row's sums.
 """
 
 from collections.abc import Sequence
@@ -17,10 +17,10 @@ from spd.stages.backends.sampler import SamplerKernels, SamplingRow
 from spd.stages.backends.triton import sampling
 from spd.stages.backends.triton.card import Card, aligned
 
-LANES = 4096  # of a program that takes a whole row
-# Left to itself, the compiler spills registers to fit two such programs on a multiprocessor.
+LANES = 4096  # the logits read per step by a program that handles a whole row
+# Without this register limit, the compiler spills registers to fit two such programs on a multiprocessor.
 WHOLE_ROW = {"warps": 8, "registers": 255}
-ELEMENTS = 1024  # for a program of the kernels that take each logit by itself
+ELEMENTS = 1024  # the logits per program in the elementwise kernels
 
 
 @dataclass
@@ -28,7 +28,8 @@ class TritonSampler(SamplerKernels):
     card: Card
 
     def penalise(self, logits: Tensor, edits: NDArray[np.float64]) -> Tensor:
-        logits, count = logits.to(torch.float32, memory_format=torch.contiguous_format, copy=True), edits.shape[1]
+        logits = logits.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        count = edits.shape[1]
         grid = (triton.cdiv(count, ELEMENTS),)
         self.card.launch(sampling.penalise, grid, logits, self._upload(edits), logits.shape[1], count, ELEMENTS)
         return logits
@@ -37,8 +38,10 @@ class TritonSampler(SamplerKernels):
         return self._by_row(sampling.filter_scores, logits, rows, logits.new_empty(logits.shape, dtype=torch.float32))
 
     def perturbed(self, scores: Tensor, rows: Sequence[SamplingRow], tokens: Tensor) -> Tensor:
-        scores, size = aligned(scores.float()), scores.shape[1]
-        results, grid = torch.empty_like(scores), (len(rows), triton.cdiv(size, ELEMENTS))
+        size = scores.shape[1]
+        scores = aligned(scores.float())
+        results = torch.empty_like(scores)
+        grid = len(rows), triton.cdiv(size, ELEMENTS)
         tensors = scores, self._settings(rows, size), aligned(tokens.long()), results
         self.card.launch(sampling.perturb, grid, *tensors, size, ELEMENTS)
         return results
@@ -49,20 +52,24 @@ class TritonSampler(SamplerKernels):
         return self._by_row(sampling.choose, logits, rows, logits.new_empty(len(rows), dtype=torch.int64))
 
     def likeliest(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        logits, (rows, size) = aligned(logits.float()), logits.shape
-        tokens, totals = logits.new_empty(rows, max(1, count), dtype=torch.int64), logits.new_empty(rows, 1)
-        tensors = logits, logits.new_empty(rows, LANES, dtype=torch.int32), tokens, totals
+        rows, size = logits.shape
+        logits = aligned(logits.float())
+        tokens = logits.new_empty(rows, max(1, count), dtype=torch.int64)
+        totals = logits.new_empty(rows, 1)
+        shortlists = logits.new_empty(rows, LANES, dtype=torch.int32)
+        tensors = logits, shortlists, tokens, totals
         self.card.launch(sampling.likeliest, (rows,), *tensors, size, count, LANES, **WHOLE_ROW)
         return tokens[:, :count], totals
 
     def _by_row(self, kernel: object, logits: Tensor, rows: Sequence[SamplingRow], results: Tensor) -> Tensor:
-        size, shortlists = logits.shape[1], logits.new_empty(len(rows), LANES, dtype=torch.int32)
+        size = logits.shape[1]
+        shortlists = logits.new_empty(len(rows), LANES, dtype=torch.int32)
         tensors = aligned(logits.float()), self._settings(rows, size), shortlists, results
         self.card.launch(kernel, (len(rows),), *tensors, size, LANES, **WHOLE_ROW)
         return results
 
     def _settings(self, rows: Sequence[SamplingRow], size: int) -> Tensor:
-        """As `sampling.py` describes them. 1 / temperature is kept within what float32 can multiply by."""
+        """Uploads the rows' settings in the layout of `sampling.py`. 1 / temperature is clamped to fit float32."""
         whole = np.array([(row.key, min(row.top_k or size, size)) for row in rows], np.int64)
         scales = [1 / min(max(row.temperature, 1e-30), 1e30) if row.temperature else -1.0 for row in rows]
         real = np.array([(scale, row.top_p, row.min_p) for scale, row in zip(scales, rows, strict=True)], np.float64)

@@ -1,7 +1,7 @@
-"""The sampler's kernels. They work in float32, and give the reference's tokens except at near-ties.
+"""The sampler's kernels. They work in float32, and give the PyTorch sampler's tokens except at near-ties.
 
-`settings` has a line of five int64 for each row: the key, top-k, and the bits of three float64, which are
-1 / temperature (negative for a greedy row), top-p and min-p.
+`settings` holds five int64 for each row: the noise key, top-k, and the bit patterns of three float64, which are
+1 / temperature (negative for a greedy row), top-p and min-p. `selection.py` defines top, scale, mass and shortlist.
 """
 
 import triton
@@ -31,13 +31,14 @@ def _real(setting: Pointer) -> Scalar:
 
 @triton.jit
 def _noise(line: Pointer, tokens: Block) -> Block:
-    """-log(-log u) for the reference's u, or 0 in a greedy row."""
+    """Returns the Gumbel noise -log(-log u), with the same u as the PyTorch sampler, or 0 for a greedy row."""
     x = tl.load(line).to(tl.uint64, bitcast=True) + tokens.to(tl.uint64) * STRIDE
     x = (x ^ (x >> FIRST_SHIFT)) * FIRST_FACTOR
     x = (x ^ (x >> SECOND_SHIFT)) * SECOND_FACTOR
-    # u is 1/2 + x / 2^64, with x signed. Winners have a u near 1, where float32 must hold 1 - u instead.
+    # u is 1/2 + x / 2^64, with x signed. Winning tokens have u near 1, where float32 is too coarse, so the code works
+    # with `gap`, the distance from u to the nearer of 0 and 1.
     steps = x.to(tl.int64, bitcast=True) >> 12
-    gap = ((2**51 - 1 - tl.where(steps < 0, -1 - steps, steps)).to(tl.float32) + 0.5) * 2.0**-52  # to 0 or 1
+    gap = ((2**51 - 1 - tl.where(steps < 0, -1 - steps, steps)).to(tl.float32) + 0.5) * 2.0**-52
     series = gap * (1 + gap * (1 / 2 + gap * (1 / 3 + gap * (1 / 4 + gap * (1 / 5 + gap / 6)))))
     exponential = tl.where((steps >= 0) & (gap < 1 / 16), series, -tl.log(tl.where(steps < 0, gap, 1 - gap)))
     return tl.where(_real(line + 2) > 0, -tl.log(exponential), 0.0)
@@ -47,9 +48,10 @@ def _noise(line: Pointer, tokens: Block) -> Block:
 def _apply_cuts(
     row: Pointer, shortlist: Pointer, size: Scalar, line: Pointer, LANES: tl.constexpr
 ) -> tuple[Scalar, Scalar, Scalar, Scalar, Scalar]:
-    """Returns the top, the scale, the shortlist's length, a floor, and the nucleus's mass (inf without top-p).
+    """Prepares top-k, top-p and min-p for one row. Returns (top, scale, shortlist length, floor, nucleus mass).
 
-    The floor is exact for top-k and min-p. For top-p, a logit stays if those above it have less than that mass.
+    Top-k and min-p keep exactly the logits at or above the floor. Top-p is left to the caller: it keeps a logit if the
+    larger logits together have less than the nucleus mass. That mass is inf without top-p.
     """
     top_k, scale, top_p = tl.load(line + 1).to(tl.float32), tl.abs(_real(line + 2)), _real(line + 3)
     maxima, top = lane_maxima(row, size, LANES)
@@ -63,7 +65,7 @@ def _apply_cuts(
     length = make_shortlist(row, shortlist, size, bound, LANES)
     if top_k < size:
         bound = threshold(row, shortlist, size, length, top_k, top, scale, False, LANES)
-        if top_p < 1:  # of the mass of exactly k logits, however many tie for the last place
+        if top_p < 1:  # Top-p applies to the mass of exactly k logits, however many tie for the last place.
             count, mass, _, _ = weigh_above(row, shortlist, size, length, bound, top, scale, LANES)
             nucleus = top_p * (mass + (top_k - count) * tl.exp((bound - top) * scale))
     return top, scale, length, tl.maximum(floor, bound), nucleus
@@ -79,7 +81,11 @@ def choose(
     LANES: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Top-p works by rejection: a winner outside the nucleus is dropped with all below it, and the draw repeats."""
+    """Samples one token per row, as the argmax of the filtered logits plus Gumbel noise.
+
+    Top-p works by rejection: if the winner is outside the nucleus, it is dropped together with all smaller logits, and
+    the argmax is taken again.
+    """
     await_inputs(EARLY)
     index = tl.program_id(0).to(tl.int64)
     row, shortlist, line = logits + index * size, shortlists + index * LANES, settings + index * 5
@@ -153,7 +159,7 @@ def likeliest(
     LANES: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Each pass finds the token that comes next, by logit and then by id."""
+    """Writes each row's logsumexp and top `count` tokens. Each pass finds the next one; ties go to the lower id."""
     await_inputs(EARLY)
     index = tl.program_id(0).to(tl.int64)
     row, shortlist = logits + index * size, shortlists + index * LANES
@@ -179,7 +185,7 @@ def likeliest(
 def penalise(
     logits: Pointer, edits: Pointer, size: Scalar, count: Scalar, ELEMENTS: tl.constexpr, EARLY: tl.constexpr
 ) -> None:
-    """In place. `edits` is float64, [4, count], and names each logit at most once."""
+    """Applies the penalties in place. `edits` is float64 [4, count], and names each logit at most once."""
     await_inputs(EARLY)
     numbers = tl.program_id(0) * ELEMENTS + tl.arange(0, ELEMENTS)
     edit, inside = edits + numbers, numbers < count

@@ -1,10 +1,10 @@
-"""Finds the large logits of one row without a sort. One program does it all, so its sums have one order.
+"""Finds the largest logits of a row without sorting. One program handles the row, so its sums have a fixed order.
 
-The row is read as steps of LANES values. The largest value in each lane gives a bound that every wanted
-logit passes and few others do. Those that pass go on a *shortlist* of token ids, and the later passes
-read only that. If they do not fit it, the passes read the whole row, which a length of `size` says.
+The row is read in steps of LANES values. The maxima of the lanes give a lower bound that every wanted logit reaches and
+few others do. The ids of the tokens that reach it go on a *shortlist*, and later passes read only those. If they do not
+fit in it, the shortlist's length is set to `size`, which makes the passes read the whole row.
 
-A logit's *mass* is exp((logit - top) * scale), where top is the row's largest and scale is 1 / temperature.
+A logit's *mass* is exp((logit - top) * scale), where top is the row's largest logit and scale is 1 / temperature.
 """
 
 import triton
@@ -15,7 +15,7 @@ from spd.stages.backends.triton.common import INFINITY, LARGEST, Block, Pointer,
 
 @triton.jit
 def finite_above(logits: Block) -> Block:
-    """NaN counts as -inf, and +inf as the largest number, so that every search below ends."""
+    """Maps NaN to -inf and +inf to LARGEST, so that every search in this module terminates."""
     return tl.where(logits > -INFINITY, tl.minimum(logits, LARGEST), -INFINITY)
 
 
@@ -23,7 +23,7 @@ def finite_above(logits: Block) -> Block:
 def read(
     row: Pointer, shortlist: Pointer, size: Scalar, length: Scalar, start: Scalar, LANES: tl.constexpr
 ) -> tuple[Block, Block]:
-    """One step's logits and their tokens. Past the end, they are -inf and `size`."""
+    """Returns the logits and token ids of the step at `start`. Lanes past the end give -inf and the id `size`."""
     places = start + tl.arange(0, LANES)
     listed = tl.load(shortlist + places, (places < length) & (length < size), size)
     tokens = tl.where(length < size, listed, tl.minimum(places, size))
@@ -32,7 +32,7 @@ def read(
 
 @triton.jit
 def lane_maxima(row: Pointer, size: Scalar, LANES: tl.constexpr) -> tuple[Block, Scalar]:
-    """Also returns the top, which is finite."""
+    """Returns the largest logit in each lane, and the row's largest logit, which is clamped to be finite."""
     maxima = tl.full((LANES,), -INFINITY, tl.float32)
     for start in range(0, size, LANES):
         places = start + tl.arange(0, LANES)
@@ -51,7 +51,10 @@ def whole_mass(row: Pointer, size: Scalar, top: Scalar, scale: Scalar, LANES: tl
 
 @triton.jit
 def lower_bound(maxima: Block, weights: Block, needed: Scalar, top: Scalar) -> Scalar:
-    """A value such that the lanes' maxima from there up weigh as much as is needed; -inf if all of them do not."""
+    """Bisects for a value such that the lanes whose maxima reach it have a total weight of at least `needed`.
+
+    Returns -inf if all lanes together weigh less than that.
+    """
     low, high = tl.min(tl.where(maxima > -INFINITY, maxima, top), 0), top
     for _ in range(12):
         middle = 0.5 * low + 0.5 * high
@@ -72,7 +75,7 @@ def make_shortlist(row: Pointer, shortlist: Pointer, size: Scalar, bound: Scalar
             places = length + tl.cumsum(passes.to(tl.int32), 0) - 1
             tl.store(shortlist + places, tokens, passes & (places < LANES))
             length += tl.sum(passes.to(tl.int32), 0)
-        tl.debug_barrier()  # other threads read the list
+        tl.debug_barrier()  # Other threads of the program read the shortlist next.
         length = tl.where(length <= LANES, length, size)
     return length
 
@@ -88,7 +91,7 @@ def weigh_above(
     scale: Scalar,
     LANES: tl.constexpr,
 ) -> tuple[Scalar, Scalar, Scalar, Scalar]:
-    """The number and the mass of the logits above the pivot, the least of them, and the largest of the others."""
+    """Returns the count, mass and minimum of the logits above the pivot, and the maximum of the other logits."""
     count, mass = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
     next_up, next_down = tl.full((LANES,), INFINITY, tl.float32), tl.full((LANES,), -INFINITY, tl.float32)
     for start in range(0, length, LANES):
@@ -113,9 +116,9 @@ def threshold(
     BY_MASS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> Scalar:
-    """The largest logit such that those from it up have the needed mass, or number.
+    """Returns the largest logit such that those at or above it reach `needed`, in mass if BY_MASS or else in count.
 
-    It bisects, and moves each end to a logit that exists, so it takes about log2(length) passes.
+    It bisects, and snaps each end of the interval to an actual logit, so it takes about log2(length) passes.
     """
     low, high = tl.full((), -INFINITY, tl.float32), top
     while low < high:

@@ -1,29 +1,29 @@
-"""The tiles that a matrix product may be cut into.
+"""The tile shapes that a matrix product may use.
 
-No tile splits the inputs among programs. Narrow tiles of outputs fill the card instead, so every tile
-adds up the same products in the same order, and a choice between them should not change a bit. That
-rests on tensor-core instructions of different shapes rounding alike, so the tuner checks it.
+No tile splits the input dimension among programs (there is no split-K). Narrow tiles of outputs fill the GPU instead.
+So every tile shape adds the same products in the same order, and should give bit-identical results. That holds only if
+tensor-core instructions of different shapes round alike, so the tuner checks it.
 """
 
 from typing import NamedTuple
 
 import torch
 
-ROW_BUCKETS = (16, 32, 64, 128, 256, 512)  # a tile is chosen for each; the last also serves larger packets
+ROW_BUCKETS = (16, 32, 64, 128, 256, 512)  # A tile is chosen for each. The last one also serves larger packets.
 
 
 class Tile(NamedTuple):
     rows: int
-    outputs: int  # rows of the weights: half gate and half up, in a gated map
-    inputs: int  # per step of the loop
+    outputs: int  # the rows of W in the tile; in a gated map, half are gate rows and half are up rows
+    inputs: int  # the inputs that are read in each step of the loop
     warps: int
-    stages: int  # steps whose loads are in flight at once
+    stages: int  # the number of loop steps whose loads are in flight at once
 
 
-Tiling = dict[int, Tile]  # by row bucket
+Tiling = dict[int, Tile]  # the chosen tile for each row bucket
 
-# The first tile of each list defines the right bits. Each row count has a tile of 32 outputs like it, which
-# uses the same instruction on every card.
+# The first tile of each list is the reference, which the others must match bit for bit. In 16 bits, every row bucket
+# has a candidate with 32 outputs like the reference, so the two use the same instruction on every GPU.
 SIXTEEN_BIT = (
     Tile(16, 32, 256, 4, 5),
     Tile(16, 16, 256, 2, 4),
@@ -37,12 +37,14 @@ SIXTEEN_BIT = (
     Tile(128, 128, 64, 8, 4),
     Tile(128, 256, 64, 8, 4),
 )
-FLOAT32 = (Tile(16, 32, 32, 4, 3), Tile(64, 64, 16, 4, 3))  # without tensor cores, which would round the inputs
-INTERPRETED = Tile(32, 256, 256, 4, 1)  # the interpreter's time goes by the number of steps
+# Float32 products do not use tensor cores, which would round the inputs.
+FLOAT32 = (Tile(16, 32, 32, 4, 3), Tile(64, 64, 16, 4, 3))
+# The tile is large because the interpreter's time grows with the number of steps.
+INTERPRETED = Tile(32, 256, 256, 4, 1)
 
 
 def candidates(dtype: torch.dtype, shared_memory: int, share: float = 1.0) -> dict[int, list[Tile]]:
-    """The tiles worth timing for each row bucket, if a matrix gets this `share` of a packet's rows."""
+    """Returns the tiles worth timing for each row bucket, for a matrix that gets this `share` of a packet's rows."""
 
     def fitted(tile: Tile) -> Tile:
         stage_bytes = (tile.rows + tile.outputs) * tile.inputs * dtype.itemsize

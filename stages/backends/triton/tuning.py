@@ -1,4 +1,4 @@
-"""Chooses, by timing on the user's card, among ways to launch that give the same bits. The choices are cached."""
+"""Times launch configurations that give identical bits on the user's GPU, picks the fastest, and caches it."""
 
 import json
 import logging
@@ -29,15 +29,15 @@ from spd.stages.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 
-CHAIN_WIDTH, CHAIN_LENGTH = 4096, 8  # of the maps on which early launch is tried
+CHAIN_WIDTH, CHAIN_LENGTH = 4096, 8  # the width and number of the linear maps on which early launch is tested
 
-Product = Callable[[Tile, slice], Tensor]  # runs some rows of fixed inputs with a tile
+Product = Callable[[Tile, slice], Tensor]  # runs a slice of the rows of a fixed input with the given tile
 
 
 class Choices:
-    """They lie in Triton's own cache, under a key that covers the card, the libraries and these sources.
+    """The tuning results, stored in Triton's cache under a key of the GPU, dtype, library versions and kernel sources.
 
-    So no other version of them ever reads a file, and one that is lost or damaged costs only the time to tune again.
+    So a file is only read by the code that wrote it, and a lost or damaged one costs only the time to tune again.
     """
 
     def __init__(self, card: str, dtype: torch.dtype) -> None:
@@ -59,7 +59,7 @@ def _digest(value: Any) -> str:
 
 
 class Tuner(Checks):
-    """The checks of the kernels that have tiles. Those also choose the tiles."""
+    """Adds the checks of the tiled kernels (linear maps and experts), which also choose their fastest tiles."""
 
     def __init__(self, card: Card, dtype: torch.dtype, recorder: Recorder | None = None) -> None:
         super().__init__(card, dtype)
@@ -70,8 +70,11 @@ class Tuner(Checks):
         return Choices(self.card.name, self.dtype)
 
     def linear(self, name: str, outputs: int, inputs: int, gated: bool) -> Tiling:
-        count, weight = tiles.ROW_BUCKETS[-1], self.random(outputs, inputs, seed=0, scale=inputs**-0.5)
-        x, residual = self.random(count, inputs, seed=1), self.random(count, outputs // (1 + gated), seed=2)
+        count = tiles.ROW_BUCKETS[-1]
+        width = outputs // 2 if gated else outputs
+        weight = self.random(outputs, inputs, seed=0, scale=inputs**-0.5)
+        x = self.random(count, inputs, seed=1)
+        residual = self.random(count, width, seed=2)
         bias = self.random(outputs, seed=3)
 
         def run(tile: Tile, rows: slice) -> Tensor:
@@ -80,10 +83,12 @@ class Tuner(Checks):
         return self._tile(name, run, TorchLinear(weight, None, bias, gated)(x, residual), 1.0)
 
     def experts(self, name: str, spec: ModelSpec) -> Tiling:
-        count, size, hidden = tiles.ROW_BUCKETS[-1], spec.expert_size, spec.hidden_size
+        count = tiles.ROW_BUCKETS[-1]
+        size, hidden = spec.expert_size, spec.hidden_size
         gate_up = self.random(spec.experts, 2 * size, hidden, seed=0, scale=hidden**-0.5)
-        down, x = self.random(spec.experts, hidden, size, seed=1, scale=size**-0.5), self.random(count, hidden, seed=2)
-        # No logit ties with those that are chosen, since PyTorch may break a tie either way.
+        down = self.random(spec.experts, hidden, size, seed=1, scale=size**-0.5)
+        x = self.random(count, hidden, seed=2)
+        # The chosen experts' router logits must have no ties, since PyTorch may break a tie either way.
         ranks = self.random(count, spec.experts, seed=3).argsort(1)
         logits = (ranks * -0.25).to(self.dtype)
 
@@ -94,10 +99,11 @@ class Tuner(Checks):
         return self._tile(name, run, StackedExperts(spec, gate_up, down)(x, logits), min(1.0, share))
 
     def early_launch(self) -> bool:
-        """Whether a graph of norms and linear maps is faster with it, and gives the same bits."""
+        """Returns whether early launch speeds up a chain of norms and linear maps. Raises if it changes the bits."""
         if (known := self._choices.read("early launch")) is not None:
             return bool(known)
-        card, x = self.card, self.random(1, CHAIN_WIDTH, seed=0)
+        card = self.card
+        x = self.random(1, CHAIN_WIDTH, seed=0)
         norm = TritonNorm(torch.ones_like(x[0]), 1e-5, card)
         tiling = {1: tiles.candidates(self.dtype, card.shared_memory)[tiles.ROW_BUCKETS[0]][0]}
         weights = [self.random(CHAIN_WIDTH, CHAIN_WIDTH, seed=i, scale=CHAIN_WIDTH**-0.5) for i in range(CHAIN_LENGTH)]
@@ -121,7 +127,7 @@ class Tuner(Checks):
         return seconds[1] < seconds[0]
 
     def _replayed(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """As a graph, if the engine uses them. The host takes longer to launch a small kernel than it runs."""
+        """Records `work` as a graph if the engine uses graphs, since launching a small kernel outlasts running it."""
         return self._recorder(work) if self._recorder else work
 
     def _tile(self, name: str, run: Product, expected: Tensor, share: float) -> Tiling:
@@ -138,7 +144,8 @@ class Tuner(Checks):
             except triton.TritonError:  # it does not compile for this card, or does not fit it
                 return False
 
-        if (stored := self._choices.read(name)) and all(agrees(Tile(*tile)) for _, tile in stored):
+        stored = self._choices.read(name)
+        if stored and all(agrees(Tile(*tile)) for _, tile in stored):
             return {bucket: Tile(*tile) for bucket, tile in stored}
         log.info("Tuning the %s for this card. Later starts will skip this.", name)
         tiling = {}

@@ -1,4 +1,4 @@
-"""What goes into the KV cache: a packet's rotated keys with their values, and its moves."""
+"""The kernels that write to the KV cache: they store a packet's rotated keys and its values, and apply its moves."""
 
 import triton
 import triton.language as tl
@@ -17,7 +17,7 @@ def rotations(
     ROWS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Once for all layers: the scaled cos and sin of each row's angles, into `turns`, [rows, 2, PAIRS]."""
+    """Writes the scaled cos and sin of each row's RoPE angles to `turns`, [rows, 2, PAIRS], once for all layers."""
     await_inputs(EARLY)
     rows, pairs = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
     valid = rows < tl.load(data)
@@ -46,7 +46,10 @@ def rotate_and_store(
     VECTORS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """A vector is one query or key head of one row. Its dimension j < PAIRS rotates with j + PAIRS."""
+    """Applies any q and k norms and RoPE, writes the queries to `q`, and stores keys and values in the KV cache.
+
+    A vector is one query or key head of one row. Its dimension j < PAIRS rotates with dimension j + PAIRS.
+    """
     await_inputs(EARLY)
     vectors, d = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)[:, None], tl.arange(0, PADDED)[None, :]
     rows, heads = vectors // (HEADS + KV_HEADS), vectors % (HEADS + KV_HEADS)
@@ -82,7 +85,7 @@ def move_entries(
     PADDED: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """A program has one layer's keys or values. It moves in order, so the later of two moves to one slot wins."""
+    """Each program copies one layer's keys or values. Moves run in order, so the later of two to one slot wins."""
     await_inputs(EARLY)
     columns = tl.arange(0, PADDED)
     plane = entries + tl.program_id(0).to(tl.int64) * slots * WIDTH + columns
