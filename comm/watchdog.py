@@ -58,7 +58,7 @@ class Watchdog:
         self.steps = StepCounter()
         self.failure: Failure | None = None
         self.peers = set(range(place.size)) - {place.rank}  # the ranks whose heartbeats are checked
-        self._board, self._place, self._timeout = store, place, timeout
+        self._store, self._place, self._timeout = store, place, timeout
         self._on_failure, self._exits = on_failure, exits
         self._beats: dict[int, int] = {}  # Each peer's latest heartbeat. A peer cannot time out before its first.
         self._stopped = threading.Event()
@@ -78,7 +78,7 @@ class Watchdog:
 
         def publish() -> None:
             try:
-                agreed.append(Failure(**self._board.put_first("failure", asdict(failure))))
+                agreed.append(Failure(**self._store.put_first("failure", asdict(failure))))
             except RuntimeError:
                 return  # The process that hosted the store has died.
 
@@ -90,7 +90,7 @@ class Watchdog:
         return self.failure
 
     def wait_for(self, key: str) -> Any:
-        while (value := self._board.get(key)) is None:
+        while (value := self._store.get(key)) is None:
             if self.failure:
                 raise RankFailure(self.failure.message)
             time.sleep(0.01)
@@ -101,11 +101,11 @@ class Watchdog:
         try:
             while not self._stopped.is_set():
                 beat += 1
-                self._board.put(f"beat/{self._place.rank}", beat)
-                if found := self._board.get("failure"):
+                self._store.put(f"beat/{self._place.rank}", beat)
+                if found := self._store.get("failure"):
                     self.failure = self.failure or Failure(**found)
                 for peer in list(self.peers):
-                    if heard := self._board.get(f"beat/{peer}"):
+                    if heard := self._store.get(f"beat/{peer}"):
                         self._beats[peer] = heard
                 self._stopped.wait(POLL_SECONDS)
         except RuntimeError:
@@ -113,7 +113,7 @@ class Watchdog:
             if not self._stopped.wait(1):
                 # Blame the store's host: the driver (the last rank) if it started the ranks, or else the first node of
                 # the torchrun job.
-                rank = 0 if self._board.port is None else self._place.size - 1
+                rank = 0 if self._store.port is None else self._place.size - 1
                 self.report(f"rank {rank} or its node is gone: it crashed or was killed", rank)
 
     def _keep_time(self) -> None:

@@ -22,10 +22,10 @@ if TYPE_CHECKING:
 __all__ = ["LLM", "Choice", "InputError", "RankFailure", "Result", "SamplingParams"]
 _HOMES = {
     "LLM": "engine.llm",
-    "Choice": "engine.request",
+    "Choice": "engine.requests.request",
     "InputError": "stages.errors",
     "RankFailure": "comm.transport",
-    "Result": "engine.request",
+    "Result": "engine.requests.request",
     "SamplingParams": "configs.schema",
 }
 

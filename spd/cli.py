@@ -23,6 +23,14 @@ log = logging.getLogger("spd")
 FAILED, BAD_INPUT = 1, 2
 
 
+def register_configs() -> None:
+    """Gives Hydra the typed schema, and a `speculation=NAME` group for each method."""
+    store = ConfigStore.instance()
+    store.store("schema", Config)
+    for method in METHODS:
+        store.store(method, {"method": method}, group="speculation")
+
+
 def main() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("spd: %(message)s"))
@@ -45,10 +53,7 @@ def main() -> None:
     def run_once(raw: DictConfig) -> None:
         codes.append(_run(raw, line))
 
-    store = ConfigStore.instance()
-    store.store("schema", Config)
-    for method in METHODS:  # `speculation=NAME` is a config group that sets `speculation.method`
-        store.store(method, {"method": method}, group="speculation")
+    register_configs()
     # Hydra always writes a file for a sweep, so it gets a scratch folder
     with tempfile.TemporaryDirectory() as scratch:
         sweep_folder = [f"hydra.sweep.dir='{scratch}'"] if line.multirun else []

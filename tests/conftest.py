@@ -1,11 +1,18 @@
+import gc
+import os
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests import models
+from tests import models, processes
 
 SHARED = Path(__file__).parents[2] / "shared"
+
+
+def pytest_collection_finish():
+    os.environ["PYTHONPATH"] = processes.PYTHONPATH  # for the ranks that an LLM starts itself
+    gc.freeze()  # as in startup/sitecustomize.py
 
 
 def pytest_runtest_setup(item):

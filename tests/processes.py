@@ -14,6 +14,7 @@ import psutil
 ROOT = Path(__file__).parent.parent
 SPD = [sys.executable, str(ROOT / "launch.py")]
 LIMIT = 150
+PYTHONPATH = f"{ROOT}:{ROOT}/tests/startup"
 
 
 def free_port():
@@ -31,7 +32,7 @@ class Run:
 
     def __init__(self, *command, cwd=None, **environment):
         self._mark = os.urandom(8).hex()
-        own = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", "SPD_TEST": self._mark}
+        own = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": PYTHONPATH, "CUDA_VISIBLE_DEVICES": "", "SPD_TEST": self._mark}
         self._files = [tempfile.TemporaryFile() for _ in range(2)]  # noqa: SIM115
         self.process = subprocess.Popen(
             list(map(str, command)), cwd=cwd, env=os.environ | own | environment,

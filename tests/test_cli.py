@@ -5,7 +5,6 @@ import sys
 
 import pytest
 from hydra import compose, initialize_config_module
-from hydra.core.config_store import ConfigStore
 
 from spd import InputError, cli
 from spd.configs.schema import Config, TrainConfig
@@ -17,7 +16,7 @@ from tests.processes import ROOT, SPD, read_lines, run, torchrun, write_lines
 
 def parsed(*argv):
     line = CommandLine.parse(list(argv))
-    ConfigStore.instance().store("schema", Config)
+    cli.register_configs()
     with initialize_config_module("spd.configs", version_base="1.3"):
         return cli._config(compose("config", line.arguments), line)
 

@@ -20,20 +20,20 @@ class Verification:
     `queue` launches the sampling on the device, and `commit` applies the sampled tokens to the sequences.
     """
 
-    def __init__(self, flight: InFlightPacket | None, policy: Policy) -> None:
+    def __init__(self, sent: InFlightPacket | None, policy: Policy) -> None:
         self._drafter, self._review = policy.drafter, policy.review
         self.accepted = 0
         self._parts: list[SequenceRows] = []
         self._rows: list[tuple[Sequence, Tree, Node]] = []
         self.indices: list[int] = []  # the packet's rows that need logits
-        for part in flight.parts if flight else ():
+        for part in sent.parts if sent else ():
             # A node is verified only after its ancestors, so a packet has nodes to verify only if it carries the tree's
             # root. Prefill chunks are kept too, because the drafter needs their rows.
-            if flight and part.live and (part.prefill or flight.carries(part.tree.root)):
-                nodes = list(filter(flight.carries, part.tree.nodes()))
+            if sent and part.live and (part.prefill or sent.carries(part.tree.root)):
+                nodes = list(filter(sent.carries, part.tree.nodes()))
                 self._parts.append(part)
                 self._rows += [(part.sequence, part.tree, node) for node in nodes]
-                self.indices += [node.row - flight.rows.start for node in nodes]
+                self.indices += [node.row - sent.rows.start for node in nodes]
         self._verdicts = {node: Verdict() for _, _, node in self._rows}
 
     @property

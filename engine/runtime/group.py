@@ -131,7 +131,7 @@ class RankGroup:
         elif isinstance(error, InputError):
             failure = self.watchdog.report(str(error) if self.is_driver else f"rank {rank}: {error}", rank, "input")
         elif isinstance(error, Interrupted | KeyboardInterrupt):
-            failure = self.watchdog.report(f"rank {rank} was stopped by {error or 'SIGINT'}", rank, "signal")
+            failure = self.watchdog.report(f"rank {rank} was stopped by {str(error) or 'SIGINT'}", rank, "signal")
         else:
             failure = self.watchdog.report(describe_error(rank, error), rank)
         self._end_others(failure)

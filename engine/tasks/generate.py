@@ -21,7 +21,7 @@ from spd.stages.errors import InputError
 log = logging.getLogger(__name__)
 
 SOME_LINES_FAILED = 3
-JUDGED_DRAFTS, LEAST_ACCEPTANCE = 50, 0.3
+VERIFIED_DRAFTS, LEAST_ACCEPTANCE = 50, 0.3
 
 
 def generate(config: Config) -> int:
@@ -59,7 +59,7 @@ def generate(config: Config) -> int:
 def _conclude(config: Config, pipeline: Pipeline, sampling: dict[str, Any]) -> None:
     report = make_report(pipeline, sampling)
     log.info("%s", summary(report))
-    if pipeline.method.models and report["drafted"] >= JUDGED_DRAFTS and report["acceptance"] < LEAST_ACCEPTANCE:
+    if pipeline.method.models and report["drafted"] >= VERIFIED_DRAFTS and report["acceptance"] < LEAST_ACCEPTANCE:
         log.warning("So few drafts pass that the draft model probably costs time. Try speculation=auto.")
     if pipeline.breakdown:
         report["microseconds_per_tick"] = pipeline.breakdown

@@ -110,15 +110,15 @@ class Explorer(BlockDrafter, Arbiter):
         if self.arbitrator:
             self.arbitrator.release(tree)
 
-    def _decide(self, judged: Round, chances: list[float]) -> list[bool]:
-        tree = judged.tree
+    def _decide(self, verified: Round, chances: list[float]) -> list[bool]:
+        tree = verified.tree
         kept = [False] * len(chances)
-        step = Step(len(tree.tokens), judged.drafts, judged.choices, [])
+        step = Step(len(tree.tokens), verified.drafts, verified.choices, [])
         choose = random.Random(digest(tree.sampler.key, step.context))
         for place, chance in enumerate(chances):
             if step.drafts[place] != step.choices[place]:
                 kept[place] = choose.random() < chance
-                step.decisions.append(Decision(place, kept[place], chance, -judged.logprobs[place]))
+                step.decisions.append(Decision(place, kept[place], chance, -verified.logprobs[place]))
                 if not kept[place]:
                     break
         self.episodes[id(tree.tokens)].steps.append(step)

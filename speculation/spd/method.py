@@ -47,7 +47,7 @@ class SpdMethod(Method):
         ratio = setup.settings.rule == "ratio"
         if ratio and (settings.width or 1) > 1:
             raise InputError(
-                "speculation.rule=ratio judges one draft at a time. Use speculation.width=1, or the seeded rule."
+                "speculation.rule=ratio verifies one draft at a time. Use speculation.width=1, or the seeded rule."
             )
         # A tuned width depends on measured times. Under the ratio rule the output would then depend on them too.
         width = settings.width or (1 if ratio else WIDEST[setup.device])

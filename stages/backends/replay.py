@@ -22,7 +22,7 @@ class Replay(NamedTuple):
     keep: int
 
 
-class Progress:
+class SettledPositions:
     def __init__(self, size: CacheSize) -> None:
         self._settled, self._lookahead = [0] * size.states, size.lookahead
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from spd.stages.backends.interface import Backend, DeltaLayer, RecurrentCache, Shapes
-from spd.stages.backends.replay import Progress, Replay, ring_size
+from spd.stages.backends.replay import Replay, SettledPositions, ring_size
 from spd.stages.packet import CacheSize, Ints, Packet
 from spd.stages.spec import ModelSpec
 
@@ -45,7 +45,7 @@ class TorchRecurrentCache(RecurrentCache):
 
     def __init__(self, backend: Backend, spec: ModelSpec, layers: int, size: CacheSize) -> None:
         self._spec = spec
-        self._progress = Progress(size)
+        self._settled = SettledPositions(size)
         self._lookahead = size.lookahead
         self._ring_size = ring_size(spec, size.lookahead)
         self._long: list[Replay] = []
@@ -69,7 +69,7 @@ class TorchRecurrentCache(RecurrentCache):
         short: list[tuple[int, int, int]] = []
         self._long = []
         steps = 1
-        for replay in self._progress.advance(packet):
+        for replay in self._settled.advance(packet):
             first, count, state, start, settled, keep = replay
             if start + count - settled > self._lookahead:
                 self._long.append(replay)

@@ -6,7 +6,7 @@ import triton
 from torch import Tensor
 
 from spd.stages.backends.interface import Backend, DeltaLayer, RecurrentCache, Shapes
-from spd.stages.backends.replay import Progress, Replay, ring_size
+from spd.stages.backends.replay import Replay, SettledPositions, ring_size
 from spd.stages.backends.triton.card import Card, aligned, per_program
 from spd.stages.backends.triton.recurrence import convolve, gated_norm, recur, remember
 from spd.stages.packet import CacheSize, Ints, Packet
@@ -21,7 +21,7 @@ class TritonRecurrentCache(RecurrentCache):
 
     def __init__(self, backend: Backend, card: Card, spec: ModelSpec, layers: int, size: CacheSize) -> None:
         self._card, self._spec = card, spec
-        self._progress = Progress(size)
+        self._settled = SettledPositions(size)
         self._heads = spec.delta_key_heads, spec.delta_value_heads, spec.delta_key_dim, spec.delta_value_dim
         self._padded = triton.next_power_of_2(max(spec.delta_key_dim, spec.delta_value_dim))
         self._vectors = per_program(self._padded, ELEMENTS)
@@ -37,7 +37,7 @@ class TritonRecurrentCache(RecurrentCache):
         return {"delta_counts": (2,), "delta_replays": (rows, len(Replay._fields)), "delta_segments": (rows,)}
 
     def advance(self, packet: Packet) -> dict[str, Ints]:
-        replays = self._progress.advance(packet)
+        replays = self._settled.advance(packet)
         return {
             "delta_counts": np.array([packet.size, len(replays)]),
             "delta_replays": np.array(replays),
