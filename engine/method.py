@@ -3,9 +3,13 @@
 New code uses `speculation/method.py`.
 """
 
-from spd.speculation.drafter import Drafter
+from typing import cast
+
+from spd.speculation.drafter import Arbiter, Drafter
 from spd.speculation.lookup.method import AutoMethod
 from spd.speculation.method import DriverContext
+from spd.speculation.policies.base import Policy
+from spd.speculation.policies.overruling import Overruling
 from spd.speculation.spd.method import SpdMethod
 
 Seat = DriverContext
@@ -17,6 +21,12 @@ class Method(AutoMethod):
     def drafter(self, seat: Seat) -> Drafter:
         kind = AutoMethod if self.name in ("auto", "lookup") else SpdMethod
         return kind.drafter(self, seat)
+
+    def policy(self, drafter: Drafter, seat: Seat) -> Policy:
+        policy = super().policy(drafter, seat)
+        if getattr(drafter, "arbitrates", False):  # a drafter could be its own arbiter, under any policy
+            policy.review = Overruling(cast(Arbiter, drafter))
+        return policy
 
     @property
     def riding_layers(self) -> int:

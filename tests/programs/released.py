@@ -59,6 +59,7 @@ def main(model):
     show(Own("own", width=2, source=Knowing(text)))
     show(InRounds("rounds", width=3, source=Knowing(text)))
     show(InRounds("stubborn", width=3, source=Stubborn(text)))
+    show(Own("stubborn in flight", width=3, source=Stubborn(text)))
 
 
 if __name__ == "__main__":
