@@ -2,7 +2,7 @@ PYTHON ?= python3
 # Two ranks need two GPUs. With fewer, the demo runs on the CPU.
 DEVICE ?= $(shell $(BIN)/python -c "import torch; print('cuda' if torch.cuda.device_count() > 1 else 'cpu')")
 BIN := .venv/bin
-SOURCES := pyproject.toml setup.py constraints.txt $(wildcard stages/backends/native/*.h stages/backends/native/*.cpp)
+SOURCES := pyproject.toml setup.py constraints.txt $(wildcard */*/native/*.h */*/native/*.cpp)
 
 .PHONY: demo test lint gpu-check
 

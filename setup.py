@@ -1,4 +1,4 @@
-"""Maps the top-level folders into the `spd` package, and builds the CPU kernels where it can."""
+"""Maps the top-level folders into the `spd` package, and builds the C++ modules where it can."""
 
 from glob import glob
 
@@ -19,9 +19,19 @@ class BuildKernels(build_ext):
             ext.extra_compile_args, ext.extra_link_args = [*FLAGS, "-fopenmp"], ["-fopenmp"]
             super().build_extension(ext)
         except (BaseError, CCompilerError):
-            self.warn("no OpenMP build of the CPU kernels; trying one without threads")
+            self.warn(f"no OpenMP build of {ext.name}; trying one without threads")
             ext.extra_compile_args, ext.extra_link_args = FLAGS, []
             super().build_extension(ext)
+
+
+def extension(folder: str, name: str) -> Extension:
+    return Extension(
+        f"spd.{folder.replace('/', '.')}.{name}",
+        sources=sorted(glob(f"{folder}/*.cpp")),
+        depends=sorted(glob(f"{folder}/*.h")),
+        py_limited_api=True,
+        optional=True,
+    )
 
 
 setup(
@@ -35,14 +45,6 @@ setup(
     package_dir={"spd": "spd"} | {f"spd.{folder}": folder for folder in FOLDERS},
     package_data={"": ["py.typed", "*.json", "*.jsonl", "*.yaml", "*.safetensors"]},
     include_package_data=False,
-    ext_modules=[
-        Extension(
-            "spd.stages.backends.native._kernels",
-            sources=sorted(glob("stages/backends/native/*.cpp")),
-            depends=sorted(glob("stages/backends/native/*.h")),
-            py_limited_api=True,
-            optional=True,
-        )
-    ],
+    ext_modules=[extension("stages/backends/native", "_kernels"), extension("speculation/lookup/native", "_lookup")],
     cmdclass={"build_ext": BuildKernels},
 )

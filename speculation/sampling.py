@@ -44,6 +44,17 @@ class Sampler:
     prompt_tokens: frozenset[int] = frozenset()
     generated: Counter[int] = field(default_factory=Counter)
 
+    def __post_init__(self) -> None:
+        self._noise_keys: dict[int, int] = {}
+
+    def noise_key(self, position: int) -> int:
+        """Returns the key of the target's noise at a position. Drafters ask for the same few many times."""
+        if (key := self._noise_keys.get(position)) is None:
+            if len(self._noise_keys) > 64:
+                self._noise_keys.clear()
+            key = self._noise_keys[position] = digest(self.key, position, TARGET)
+        return key
+
     @property
     def penalises(self) -> bool:
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)

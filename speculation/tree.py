@@ -6,7 +6,7 @@ a position, only one can use that slot, and the others use *spare* slots.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from spd.speculation.acceptance import Proposal
 from spd.speculation.sampling import Draw, Sampler
@@ -30,8 +30,7 @@ class Node:
     retracted: dict[int, "Node"] = field(default_factory=dict)
     head_guesses: list[Guess] | None = None  # The head's guesses for the next token, best first.
     guesses: list[Guess] | None = None  # The guesses for the next token from all sources together, best first.
-    # The lookup's situation name and features per candidate, from which it computed `guesses`.
-    evidence: tuple[str, dict[int, list[str]]] | None = None
+    evidence: Any = None  # What the lookup computed `guesses` from. It learns from this once the node is verified.
     proposal: Proposal | None = None  # The draft for the next token and its distribution, under the ratio rule.
 
 

@@ -6,7 +6,7 @@ from spd.speculation.cospec.checkpoint import ARBITRATOR, ArbitratorConfig
 from spd.speculation.cospec.trainer import Network as ArbitratorNetwork
 from spd.speculation.flexdraft.checkpoint import FLEX, FlexConfig
 from spd.speculation.flexdraft.network import Network as FlexNetwork
-from spd.speculation.lookup.drafter import LookupDrafter
+from spd.speculation.lookup.drafter import MergingDrafter
 from spd.speculation.spd.checkpoint import HeadConfig, StoredHead
 from spd.speculation.spd.network import Network
 from spd.speculation.stored import target_digest, target_shape
@@ -70,7 +70,7 @@ def reference_features(model, tokens, anchors):
 def spy_on_logits(llm):
     """Returns a list that gains (tokens up to a node, types in flight from the newest, logits) for each guess."""
     drafter, seen = llm.pipeline.driver.drafter, []
-    drafter = drafter.head if isinstance(drafter, LookupDrafter) else drafter
+    drafter = drafter.head if isinstance(drafter, MergingDrafter) else drafter
     compute = drafter.logits
 
     def logits(trees, wanted):

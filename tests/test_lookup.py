@@ -13,7 +13,7 @@ from spd.speculation.lookup.matches import KEPT, LONGEST, TextIndex
 from spd.speculation.lookup.ngrams import NgramCache
 from spd.speculation.policies import budget
 from spd.speculation.sampling import TARGET, Draw, Sampler, likeliest, uniform
-from spd.speculation.tree import Guess
+from spd.speculation.tree import Guess, SpareSlots, Tree
 from tests import models
 from tests.drafters import local
 from tests.heads import random_head, spy_on_logits
@@ -60,6 +60,40 @@ def test_confidence_becomes_calibrated():
 def test_the_lookup_knows_the_noise_that_the_target_will_use():
     draw, tokens = Draw(Sampler(key=-5, temperature=1.0), 9), [0, 1, 248_000]
     assert list(draw.uniforms(tokens)) == uniform([draw], torch.tensor(tokens), TARGET)[0].tolist()
+
+
+@pytest.mark.parametrize("temperature", [0.0, 0.3, 1.0])
+@pytest.mark.parametrize("vocabulary", [5, 40, 200_000])
+def test_the_native_lookup_guesses_and_learns_as_the_reference_does(temperature, vocabulary):
+    def run(drafter):
+        choose, seen = random.Random(vocabulary), []
+
+        def some_guesses(most):
+            chances = sorted((choose.random() ** 4 for _ in range(choose.randint(1, most))), reverse=True)
+            total = sum(chances) + choose.random() ** 4
+            return [Guess(t, p / total) for t, p in zip(choose.sample(range(vocabulary), 5), chances, strict=False)]
+
+        for length in (1, 50):
+            tokens = choose.choices(range(vocabulary), k=length)
+            tree = Tree(tokens, Sampler(key=-length, temperature=temperature), SpareSlots(range(0)), 16, 1)
+            for _ in range(150):
+                node = tree.root
+                for _ in range(choose.choice([0, 1, 2, 3, 40])):
+                    node.head_guesses = choose.choice([None, [], some_guesses(5)])
+                    seen.append(guesses := drafter.guesses(tree, node))
+                    node = tree.add(node, guesses[0].token if guesses else 0)
+                token = choose.choice([choose.randrange(vocabulary), *list(tree.root.children) * 3])
+                drafter.learn(tree, token, some_guesses(5))
+                tree.commit(token)
+                tree.drop_drafts()
+            drafter.release(tree)
+        return seen
+
+    found, expected = run(lookup.NativeLookupDrafter()), run(lookup.LookupDrafter())
+    assert sum(map(len, expected)) > 4000
+    for ours, theirs in zip(found, expected, strict=True):
+        assert [guess.token for guess in ours] == [guess.token for guess in theirs]
+        assert all(abs(a.probability - b.probability) < 1e-9 for a, b in zip(ours, theirs, strict=True))
 
 
 @pytest.mark.parametrize("count", [0, 1, 8])

@@ -1,13 +1,16 @@
 """The drafter for `speculation=lookup`. Combined with an SPD head, it is also the drafter for `speculation=auto`."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from operator import itemgetter
+from typing import Any
 
 from torch import Tensor
 
 from spd.speculation.drafter import MOST_GUESSES, Drafter, Wanted
-from spd.speculation.lookup import features
+from spd.speculation.lookup import features, native
 from spd.speculation.lookup.confidence import Evidence, load_prior, situation
 from spd.speculation.lookup.matches import LONGEST, TextIndex
 from spd.speculation.lookup.ngrams import RANKED, NgramCache
@@ -26,21 +29,21 @@ REST_TOKENS = 128
 class Notes:
     """The lookup's state for one sequence."""
 
-    index: TextIndex
+    index: Any  # A TextIndex, or its native twin.
     prompt_length: int
     hit_rate: float = 0.4
     rests_until: int = 0  # The head is not run for this sequence until its root reaches this position.
 
 
-class LookupDrafter(Drafter):
+class MergingDrafter(Drafter, ABC):
+    """Runs a head while it pays. A subclass merges the head's guesses with the lookup's."""
+
     ranked = RANKED
 
     def __init__(self, head: Drafter | None = None, may_rest: bool = False) -> None:
         self.head = head or Drafter()
         self.taps = self.head.taps
-        self.confidence = load_prior()
         self._may_rest = may_rest
-        self._ngrams = NgramCache()
         self._notes: dict[Tree, Notes] = {}
 
     def sent(self, rows: slice) -> None:
@@ -50,23 +53,52 @@ class LookupDrafter(Drafter):
         self.head.observe(rows, first_tap, features)
 
     def evaluate(self, trees: Sequence[Tree], wanted: Wanted, readback: Readback) -> None:
-        resting = {tree for tree, notes in self._notes.items() if tree.root.position < notes.rests_until}
-        self.head.rest(list(resting))
-        self.head.evaluate(trees, [each for each in wanted if each[0] not in resting], readback)
+        if resting := {tree for tree, notes in self._notes.items() if tree.root.position < notes.rests_until}:
+            self.head.rest(list(resting))
+            wanted = [each for each in wanted if each[0] not in resting]
+        self.head.evaluate(trees, wanted, readback)
 
     def rest(self, trees: Sequence[Tree]) -> None:
         self.head.rest(trees)
+
+    def learn(self, tree: Tree, token: int, best: list[Guess]) -> None:
+        root, notes = tree.root, self._notes.get(tree) or self._begin(tree)
+        self._learn(tree, notes, token, best)
+        if self._may_rest and root.head_guesses:
+            notes.hit_rate += SMOOTHING * ((root.head_guesses[0].token == token) - notes.hit_rate)
+            if notes.hit_rate < LEAST_HIT_RATE:
+                notes.hit_rate = RETRY_HIT_RATE
+                notes.rests_until = root.position + REST_TOKENS
 
     def release(self, tree: Tree) -> None:
         self.head.release(tree)
         self._notes.pop(tree, None)
 
+    def _begin(self, tree: Tree) -> Notes:
+        prompt_length = len(tree.tokens) - tree.sampler.generated.total()
+        self._notes[tree] = Notes(self._index(tree, prompt_length), prompt_length)
+        return self._notes[tree]
+
+    @abstractmethod
+    def _index(self, tree: Tree, prompt_length: int) -> Any: ...
+
+    @abstractmethod
+    def _learn(self, tree: Tree, notes: Notes, token: int, best: list[Guess]) -> None:
+        """Notes the target's likeliest tokens after the root, and adjusts the weights to the token that it chose."""
+
+
+class LookupDrafter(MergingDrafter):
+    """The reference, which also serves where the native module was not built."""
+
+    def __init__(self, head: Drafter | None = None, may_rest: bool = False) -> None:
+        super().__init__(head, may_rest)
+        self.confidence = load_prior()
+        self._ngrams = NgramCache()
+
     def evidence(self, tree: Tree, node: Node, head_guesses: list[Guess] | None) -> tuple[str, Evidence]:
-        if tree not in self._notes:
-            self._notes[tree] = Notes(TextIndex(tree.tokens), len(tree.tokens) - tree.sampler.generated.total())
-        notes = self._notes[tree]
+        notes = self._notes.get(tree) or self._begin(tree)
         draw = tree.draw_after(node)
-        ending = [*tree.tokens[-LONGEST:], *draw.path][-LONGEST:]
+        ending = [*tree.tokens[-LONGEST:], *(step.token for step in tree.path(node))][-LONGEST:]
         evidence: Evidence = {}
         features.from_matches(evidence, notes.index.matches(ending), tree.tokens, notes.prompt_length)
         features.from_ngrams(evidence, self._ngrams.recall(ending))
@@ -81,17 +113,35 @@ class LookupDrafter(Drafter):
         ranked = sorted(self.confidence[name].probabilities(evidence).items(), key=itemgetter(1), reverse=True)
         return list(map(Guess._make, ranked[:MOST_GUESSES]))
 
-    def learn(self, tree: Tree, token: int, best: list[Guess]) -> None:
-        root = tree.root
+    def _index(self, tree: Tree, prompt_length: int) -> TextIndex:
+        return TextIndex(tree.tokens)
+
+    def _learn(self, tree: Tree, notes: Notes, token: int, best: list[Guess]) -> None:
         self._ngrams.note(tree.tokens, best)
-        if root.evidence:
-            name, evidence = root.evidence
+        if tree.root.evidence:
+            name, evidence = tree.root.evidence
             self.confidence[name].update(evidence, token)
-        if self._may_rest and root.head_guesses and (notes := self._notes.get(tree)):
-            notes.hit_rate += SMOOTHING * ((root.head_guesses[0].token == token) - notes.hit_rate)
-            if notes.hit_rate < LEAST_HIT_RATE:
-                notes.hit_rate = RETRY_HIT_RATE
-                notes.rests_until = root.position + REST_TOKENS
+
+
+class NativeLookupDrafter(MergingDrafter):
+    """The same rules in C++, because a wide tick guesses after dozens of nodes. A test holds the two equal."""
+
+    def __init__(self, head: Drafter | None = None, may_rest: bool = False) -> None:
+        super().__init__(head, may_rest)
+        prior = load_prior()
+        weights = [prior[situation(*kind)].weights for kind in product((False, True), repeat=2)]
+        self._shared = native.lookup.shared(weights, Guess, MOST_GUESSES)
+
+    def guesses(self, tree: Tree, node: Node) -> list[Guess]:
+        notes, sampler = self._notes.get(tree) or self._begin(tree), tree.sampler
+        key = sampler.noise_key(node.position + 1) if sampler.temperature else 0
+        return native.lookup.guesses(self._shared, notes.index, node, key)
+
+    def _index(self, tree: Tree, prompt_length: int) -> object:
+        return native.lookup.text(tree.tokens, prompt_length, tree.sampler.temperature)
+
+    def _learn(self, tree: Tree, notes: Notes, token: int, best: list[Guess]) -> None:
+        native.lookup.learn(self._shared, notes.index, tree.root.evidence, token, best)
 
 
 class BareLookup(Drafter):
@@ -101,7 +151,7 @@ class BareLookup(Drafter):
         self._indices: dict[Tree, TextIndex] = {}
 
     def guesses(self, tree: Tree, node: Node) -> list[Guess]:
-        ending = [*tree.tokens[-LONGEST:], *tree.draw_after(node).path][-LONGEST:]
+        ending = [*tree.tokens[-LONGEST:], *(step.token for step in tree.path(node))][-LONGEST:]
         matches = self._indices.setdefault(tree, TextIndex(tree.tokens)).matches(ending)
         if not matches:
             return []

@@ -1,6 +1,7 @@
 """Describes each source's support for a candidate token as bucketed features, which `confidence.py` weighs.
 
 The feature strings are keys of the stored prior.json, so changing a string or a bucket edge invalidates its weights.
+`native/evidence.h` has the same rules.
 """
 
 from bisect import bisect

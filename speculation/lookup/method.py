@@ -1,9 +1,11 @@
 """`speculation=lookup`, and `speculation=auto`, which merges the lookup's guesses with an SPD head's."""
 
+import logging
 from typing import TYPE_CHECKING
 
 from spd.speculation.drafter import MOST_GUESSES, Drafter
-from spd.speculation.lookup.drafter import LookupDrafter
+from spd.speculation.lookup import native
+from spd.speculation.lookup.drafter import LookupDrafter, NativeLookupDrafter
 from spd.speculation.method import DriverContext, Method, MethodSetup
 from spd.speculation.registry import count_setting
 from spd.speculation.spd.method import SpdMethod, find_head
@@ -11,6 +13,8 @@ from spd.stages.errors import InputError
 
 if TYPE_CHECKING:
     from spd.speculation.training.recipe import Recipe
+
+log = logging.getLogger(__name__)
 
 
 class AutoMethod(SpdMethod):
@@ -26,7 +30,10 @@ class AutoMethod(SpdMethod):
         return cls.with_head("auto" if head else "lookup", head, setup)
 
     def drafter(self, context: DriverContext) -> Drafter:
-        return LookupDrafter(self.head_drafter(context, MOST_GUESSES), may_rest=self.tuned)
+        if native.MISSING:
+            log.warning("The lookup runs in Python, which slows wide ticks: %s.", native.MISSING)
+        kind = LookupDrafter if native.MISSING else NativeLookupDrafter
+        return kind(self.head_drafter(context, MOST_GUESSES), may_rest=self.tuned)
 
 
 class LookupMethod(AutoMethod):
