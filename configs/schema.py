@@ -85,6 +85,9 @@ class BenchConfig:
     repeat: bool = True
     project: list[int] | None = None
     plot: str | None = None
+    host: bool = False
+    stage_ms: float | None = None
+    draft_ms: float | None = None
 
 
 @dataclass

@@ -1,54 +1,36 @@
-"""Samples the target's token after each row. Under either rule, a draft is accepted if it equals that token."""
+"""The ratio rule, min(1, p/q), or rejection sampling. `sampling.py` describes the default, the seeded rule.
 
-from collections.abc import Sequence
+Either rule gives the target's token after a row, and a draft is accepted if it equals that token.
+"""
+
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from spd.speculation.sampling import (
-    ACCEPTANCE,
-    ANY_DEVICE,
-    Draw,
-    choose,
-    filtered,
-    penalise,
-    perturbed,
-    to_device,
-    uniform,
-)
+from spd.speculation.sampling import ACCEPTANCE, Draw, settings_of, uniform
 from spd.stages.backends.sampler import SamplerKernels
+from spd.stages.backends.torch.sampler import to_device
 
 
 class Proposal(NamedTuple):
-    """A draft token for the ratio rule, min(1, p/q), with the exact distribution q that it was drawn from."""
+    """A draft token for the ratio rule, with the exact distribution q that it was drawn from."""
 
     token: int
     probabilities: Tensor  # [vocabulary]
 
 
-def next_tokens(
-    logits: Tensor, draws: Sequence[Draw], proposals: dict[int, Proposal], kernels: SamplerKernels = ANY_DEVICE
-) -> Tensor:
-    """Samples the token that follows each row: logits [rows, vocabulary] -> tokens [rows].
+def by_ratio(logits: Tensor, draw: Draw, proposal: Proposal, kernels: SamplerKernels) -> Tensor:
+    """Returns the draft token with probability min(1, p/q), and otherwise a sample from max(p - q, 0).
 
-    Rows whose index is in `proposals` use the ratio rule (rejection sampling). The others use the seeded rule, which is
-    described in `sampling.py`.
+    `logits` is [1, vocabulary], after penalties, and the result is [1].
     """
-    logits = penalise(logits, draws, kernels)
-    tokens = choose(logits, draws, kernels)
-    for row, proposal in proposals.items():
-        tokens[row : row + 1] = _by_ratio(logits[row : row + 1], draws[row : row + 1], proposal, kernels)
-    return tokens
-
-
-def _by_ratio(logits: Tensor, draws: Sequence[Draw], proposal: Proposal, kernels: SamplerKernels) -> Tensor:
-    """Returns one row's draft token with probability min(1, p/q), and otherwise a sample from max(p - q, 0)."""
-    p = filtered(logits, draws, kernels)[0].softmax(0)
+    settings = settings_of([draw], logits.device)
+    p = kernels.filtered(logits, settings)[0].softmax(0)
     q = proposal.probabilities
     token = to_device([proposal.token], torch.int64, logits)
     residual = (p - q).clamp(min=0)
-    accepted = (uniform(draws, token, ACCEPTANCE)[0] * q[token] < p[token]) | (residual.sum() == 0)
+    accepted = (uniform([draw], token, ACCEPTANCE)[0] * q[token] < p[token]) | (residual.sum() == 0)
     vocabulary = torch.arange(len(p), device=p.device)
-    replacement = perturbed(residual.log()[None], draws, vocabulary, kernels=kernels).argmax(1)
+    replacement = kernels.perturbed(residual.log()[None], settings, vocabulary).argmax(1)
     return torch.where(accepted, token, replacement)

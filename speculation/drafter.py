@@ -15,7 +15,7 @@ from torch import Tensor
 from spd.speculation.acceptance import Proposal
 from spd.speculation.readback import Readback
 from spd.speculation.tree import Guess, Node, Tree
-from spd.stages.stage import ExtraRows
+from spd.stages.extra_rows import ExtraRows
 
 MOST_GUESSES = 8  # The built-in drafters make at most this many guesses after one node.
 
@@ -41,8 +41,18 @@ class Drafter:
     def sent(self, rows: slice) -> None:
         """Called when a packet with these row numbers has entered the pipeline."""
 
+    def landing(self, rows: slice, first_tap: int, count: int) -> Sequence[Tensor] | None:
+        """May return where to receive a worker's `count` taps, each as contiguous [rows, hidden]. That saves a copy.
+
+        They then arrive before the drafter's next call, and are not passed to `observe`.
+        """
+        return None
+
     def observe(self, rows: slice, first_tap: int, features: Tensor) -> None:
-        """Receives the hidden states that one stage tapped for one packet. `features` is [taps, rows, hidden]."""
+        """Receives the hidden states that one stage tapped for one packet.
+
+        `features` is [taps, rows, hidden]. Its memory is reused after this tick.
+        """
 
     def evaluate(self, trees: Sequence[Tree], wanted: Wanted, readback: Readback) -> None:
         """Consumes each tree's `finished` rows, and queues the device work needed to guess after the `wanted` nodes."""
@@ -59,6 +69,12 @@ class Drafter:
     def release(self, tree: Tree) -> None:
         """Called when the sequence has finished or is pre-empted."""
 
+    def idle_pass(self, rows: int) -> None:
+        """Queues the device work of one forward pass over `rows` rows of no sequence. It is timed at start-up."""
+
+    def require_hit_rate(self, rate: float) -> None:
+        """Says how often the first guess of a pass must be right, if the pass is to be worth its measured time."""
+
 
 class Draft(NamedTuple):
     token: int
@@ -73,6 +89,10 @@ class BlockDrafter(Drafter, ABC):
     @abstractmethod
     def blocks(self, trees: Sequence[Tree], length: int) -> list[Block]:
         """Returns, for each tree, a chain of at most `length` drafts that follow its root."""
+
+    def queue_blocks(self, trees: Sequence[Tree], length: int, readback: Readback) -> list[Block]:
+        """Like `blocks`, but need not wait for the device: the blocks are whole after the readback's next `fetch`."""
+        return self.blocks(trees, length)
 
 
 class ExtraRowSource(ABC):

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from spd.configs.schema import SpeculationConfig
 from spd.speculation.drafter import Drafter
 from spd.speculation.policies.base import Policy
-from spd.speculation.policies.budget import RowCosts
+from spd.speculation.policies.budget import UNTIMED, RowCosts
 from spd.speculation.policies.growth import Growth
+from spd.speculation.timings import Timings, at
 from spd.stages.errors import InputError
 from spd.stages.loading.loader import Target
 from spd.stages.loading.source import Source
@@ -82,10 +83,20 @@ class Method:
         target, stages, max_rows = context.target, context.stages, context.max_rows
         if self.name == "none":
             return Policy(drafter, stages, max_rows)
-        costs = RowCosts.measure(target.lm_head, target.backend, target.spec, max_rows) if self.tuned else None
+        costs = RowCosts(UNTIMED, target.spec, max_rows) if self.tuned else None
         return Growth(
             drafter, stages, max_rows, width=self.width, siblings=self.siblings, passes=self.passes, costs=costs
         )
+
+    def tune(self, policy: Policy, timings: Timings, spec: ModelSpec) -> None:
+        """Makes the choices that a tuned width leaves to the times measured after loading."""
+        if not (self.tuned and isinstance(policy, Growth)):
+            return
+        policy.tune(self.passes, RowCosts.of(timings, self.passes, spec, policy.max_rows))
+        # A right guess saves its sequence all but one of the ticks of a pass through the pipeline. On one stage, it
+        # adds a token to the tick.
+        stages, share = policy.stages, 1 - timings.tick(1) / timings.tick_with_head(1, self.passes)
+        policy.drafter.require_hit_rate(share * stages / (stages - 1) if stages > 1 else share / (1 - share))
 
     def settings(self) -> dict[str, Any]:
         """Returns the settings to show in the run's report."""
@@ -139,11 +150,20 @@ class Method:
 
     @property
     def parameters_per_tick(self) -> int:
-        """The drafter's cost per tick, in parameters, for balancing the layer split.
+        """The drafter's cost per tick, in parameters, for balancing the layer split until it has been timed.
 
         It is halved because the driver has no rows to verify while the pipeline refills after a wrong draft.
         """
         return self.stored_parameters * max(1, self.passes) // 2
+
+    @property
+    def typical_rows(self) -> int:
+        """The rows of the packets that a measured layer split is balanced for."""
+        return min(self.width, 4)
+
+    def drafting_seconds(self, timings: Timings) -> float:
+        """The drafter's measured time in such a tick, counting only the part that overlaps with the stages."""
+        return 0.0 if self.passes else at(timings.draft_pass, self.typical_rows)
 
     def spare_slots(self, stages: int, max_rows: int) -> int:
         """Returns how many KV cache slots to reserve outside the block tables.

@@ -3,28 +3,31 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+from spd.stages.backends.transfers import Downloads
+
+Receiver = Callable[[NDArray[Any]], None]
 
 
 class Readback:
     def __init__(self) -> None:
-        self._pending: list[tuple[Tensor, Callable[[Any], None]]] = []
+        self._pending: list[tuple[NDArray[Any], Receiver]] = []
 
     def later(self, tensor: Tensor, receive: Callable[[Any], None]) -> None:
-        """Queues `tensor` for the next `fetch`, which passes it to `receive` as nested lists.
+        """Queues `tensor` for the next `fetch`, which passes it to `receive` as nested lists."""
+        wide = tensor.detach().double() if tensor.is_floating_point() else tensor  # NumPy has no bfloat16
+        self.download(Downloads(), wide, lambda values: receive(values.tolist()))
 
-        Token ids may arrive as float64 values, which represent them exactly.
-        """
-        self._pending.append((tensor, receive))
+    def download(self, downloads: Downloads, tensor: Tensor, receive: Receiver) -> None:
+        """Like `later`, but copies through a backend's `downloads`, and passes a NumPy array."""
+        self._downloads, self._device = downloads, tensor.device
+        self._pending.append((downloads.start(tensor), receive))
 
     def fetch(self) -> None:
-        pending, self._pending = self._pending, []
-        if len(pending) < 2:
-            for tensor, receive in pending:
-                receive(tensor.tolist())
-            return
-        values = torch.cat([tensor.flatten().double() for tensor, _ in pending]).cpu().numpy()
-        for tensor, receive in pending:
-            receive(values[: tensor.numel()].reshape(tensor.shape).tolist())
-            values = values[tensor.numel() :]
+        if pending := self._pending:
+            self._pending = []
+            self._downloads.wait(self._device)
+            for values, receive in pending:
+                receive(values)

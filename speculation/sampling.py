@@ -5,21 +5,20 @@ filtered distribution exactly. A drafter ranks its guesses with the same noise, 
 text whatever the method, the stages or the batch. The arithmetic is a backend's `SamplerKernels`.
 """
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from hashlib import blake2b
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from spd.stages.backends.native.sampler import NativeSampler
-from spd.stages.backends.sampler import MIXER, STRIDE, SamplerKernels, SamplingRow
-from spd.stages.backends.torch.sampler import hashed_uniform
-from spd.stages.backends.torch.sampler import to_device as to_device
+from spd.speculation.penalties import Penalties
+from spd.stages.backends.sampler import MIXER, STRIDE, SamplingRow, Settings
+from spd.stages.backends.torch.sampler import hashed_uniform, to_device
 
 TARGET, PROPOSAL, ACCEPTANCE = range(3)  # These name three independent streams of noise.
-ANY_DEVICE = NativeSampler()  # The default kernels, for callers that have no backend.
 
 
 def digest(*parts: object) -> int:
@@ -42,10 +41,26 @@ class Sampler:
     stop_tokens: frozenset[int] = frozenset()
     first_stop_position: int = 0  # Stop tokens cannot be sampled before this position.
     prompt_tokens: frozenset[int] = frozenset()
-    generated: Counter[int] = field(default_factory=Counter)
+    generated: int = 0  # How many tokens have been committed after the prompt.
 
     def __post_init__(self) -> None:
+        self.filters = self.temperature, min(self.top_k, 2**31), self.top_p, self.min_p  # as a SamplingRow starts
         self._noise_keys: dict[int, int] = {}
+        weights = self.repetition_penalty, self.presence_penalty, self.frequency_penalty
+        self.penalties = Penalties(*weights, self.prompt_tokens) if self.penalises else None
+
+    def count(self, token: int) -> None:
+        """Notes a committed token."""
+        self.generated += 1
+        if self.penalties:
+            self.penalties.add(token)
+
+    def edits(self, row: int, position: int, drafts: Sequence[int]) -> NDArray[np.float64]:
+        """Returns the changes to a row's logits, for the token at `position`: penalties, and bans on stop tokens."""
+        banned = self.stop_tokens if position < self.first_stop_position else ()
+        if self.penalties:
+            return self.penalties.edits(row, drafts, banned)
+        return np.array([(row, token, 1, np.inf) for token in banned]).reshape(-1, 4)
 
     def noise_key(self, position: int) -> int:
         """Returns the key of the target's noise at a position. Drafters ask for the same few many times."""
@@ -71,12 +86,6 @@ class Draw:
     def key(self, stream: int) -> int:
         return digest(self.sampler.key, self.position, stream)
 
-    def row(self, stream: int | None) -> SamplingRow:
-        """Returns the settings in the form that the kernels take. The noise key is 0 if greedy or `stream` is None."""
-        s = self.sampler
-        key = self.key(stream) if s.temperature and stream is not None else 0
-        return SamplingRow(s.temperature, s.top_k, s.top_p, s.min_p, key)
-
     def uniforms(self, tokens: Iterable[int]) -> Iterator[float]:
         """Yields the same values as `uniform` on the TARGET stream, computed on the host for a few tokens."""
         key = self.key(TARGET)
@@ -87,49 +96,10 @@ class Draw:
             yield (((x ^ 2**63) >> 12) + 0.5) * 2.0**-52
 
 
-def penalise(logits: Tensor, draws: Sequence[Draw], kernels: SamplerKernels = ANY_DEVICE) -> Tensor:
-    """Applies the penalties to the logits, and bans stop tokens before `first_stop_position`.
-
-    The repetition penalty also counts the prompt, as in transformers. The presence and frequency penalties count only
-    the output.
-    """
-    edits = []  # Each array has one column per logit that changes: (row, token, divisor, amount to subtract).
-    for row, draw in enumerate(draws):
-        sampler = draw.sampler
-        banned = sampler.stop_tokens if draw.position < sampler.first_stop_position else frozenset()
-        if not banned and not sampler.penalises:
-            continue
-        counts = dict.fromkeys(sampler.prompt_tokens, 0) if sampler.repetition_penalty != 1 else {}
-        if sampler.penalises:
-            counts |= sampler.generated
-            for token in draw.path:
-                counts[token] = counts.get(token, 0) + 1
-        counts |= dict.fromkeys(banned, 0)
-        tokens = np.array(list(counts), float)
-        times = np.array(list(counts.values()), float)
-        cost = sampler.frequency_penalty * times + sampler.presence_penalty * (times > 0)
-        cost[np.isin(tokens, list(banned))] = np.inf
-        edits.append(np.stack(np.broadcast_arrays(row, tokens, sampler.repetition_penalty, cost)))
-    return kernels.penalise(logits, np.concatenate(edits, 1)) if edits else logits
-
-
-def filtered(logits: Tensor, draws: Sequence[Draw], kernels: SamplerKernels = ANY_DEVICE) -> Tensor:
-    return kernels.filtered(logits, [draw.row(None) for draw in draws])
-
-
-def perturbed(
-    scores: Tensor, draws: Sequence[Draw], tokens: Tensor, stream: int = TARGET, kernels: SamplerKernels = ANY_DEVICE
-) -> Tensor:
-    return kernels.perturbed(scores, [draw.row(stream) for draw in draws], tokens)
-
-
-def choose(logits: Tensor, draws: Sequence[Draw], kernels: SamplerKernels = ANY_DEVICE) -> Tensor:
-    return kernels.choose(logits, [draw.row(TARGET) for draw in draws])
+def settings_of(draws: Sequence[Draw], device: torch.device, stream: int = TARGET) -> Settings:
+    return Settings.of([SamplingRow(*draw.sampler.filters, draw.key(stream)) for draw in draws], device)
 
 
 def uniform(draws: Sequence[Draw], tokens: Tensor, stream: int) -> Tensor:
     """Returns [draws, tokens] uniform values in (0, 1), each a hash of the draw's key and the token."""
-    return hashed_uniform([draw.key(stream) for draw in draws], tokens)
-
-
-likeliest = ANY_DEVICE.likeliest
+    return hashed_uniform(to_device([draw.key(stream) for draw in draws], torch.int64, tokens), tokens)

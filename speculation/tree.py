@@ -4,8 +4,10 @@ Each position has a *home* slot in the paged KV cache, which the sequence's bloc
 a position, only one can use that slot, and the others use *spare* slots.
 """
 
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterable, Iterator, MutableSequence
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from spd.speculation.acceptance import Proposal
@@ -15,6 +17,11 @@ from spd.speculation.sampling import Draw, Sampler
 class Guess(NamedTuple):
     token: int
     probability: float  # The probability that this token is accepted, given that its parent is.
+
+
+def as_guesses(tokens: Iterable[int], probabilities: Iterable[float]) -> list[Guess]:
+    """Pairs them up, several times faster than calling `Guess` for each."""
+    return list(map(tuple.__new__, repeat(Guess), zip(tokens, probabilities, strict=True)))
 
 
 @dataclass(eq=False, slots=True)
@@ -32,6 +39,15 @@ class Node:
     guesses: list[Guess] | None = None  # The guesses for the next token from all sources together, best first.
     evidence: Any = None  # What the lookup computed `guesses` from. It learns from this once the node is verified.
     proposal: Proposal | None = None  # The draft for the next token and its distribution, under the ratio rule.
+
+
+def path_tokens(node: Node) -> list[int]:
+    """Returns the drafted tokens on the path from the root to `node`, including its own but not the root's."""
+    tokens = []
+    while node.parent is not None:
+        tokens.append(node.token)
+        node = node.parent
+    return tokens[::-1]
 
 
 class SpareSlots:
@@ -52,7 +68,7 @@ class Tree:
         self.tokens = tokens
         self.sampler = sampler
         self.state = state  # The sequence's index among the running sequences, starting from 1.
-        self.blocks: list[int] = []
+        self.blocks: MutableSequence[int] = array("i")
         self.root = Node(tokens[-1], len(tokens) - 1)
         # True once the prefill has been verified. Drafting waits until then because it needs the prefill's features.
         self.decoding = False
@@ -83,10 +99,15 @@ class Tree:
 
     def tail(self, node: Node) -> list[int]:
         """Returns the spare slots on the path to `node`, which its row reads in place of the last home slots."""
-        return [step.spare for step in self.path(node) if step.spare] if node.spare else []
+        slots = []
+        while node.spare and node.parent:
+            slots.append(node.spare)
+            node = node.parent
+        slots.reverse()
+        return slots
 
     def draw_after(self, node: Node) -> Draw:
-        return Draw(self.sampler, node.position + 1, [step.token for step in self.path(node)])
+        return Draw(self.sampler, node.position + 1, path_tokens(node))
 
     def nodes(self, top: Node | None = None) -> Iterator[Node]:
         """Yields the subtree under `top` (by default the whole tree), with parents before their children."""
@@ -116,22 +137,29 @@ class Tree:
 
         That draft's subtree is kept, and all other drafts are dropped.
         """
-        child = self.root.children.pop(token, None)
-        self.drop_drafts()
+        child = None
+        if self.root.children:
+            child = self.root.children.pop(token, None)
+            self.drop_drafts()
+        self.root = root = child or Node(token, len(self.tokens))
         self.tokens.append(token)
         self.decoding = True
-        self.sampler.generated[token] += 1
-        self.root = child or Node(token, len(self.tokens) - 1)
-        self.root.parent = None
-        if self.root.spare:
-            self._spares.moves.append((self.root.spare, self.home(self.root.position)))
-        self._free_spare(self.root)
+        self.sampler.count(token)
+        root.parent = None
+        if root.spare:
+            self._spares.moves.append((root.spare, self.home(root.position)))
+            self._free_spare(root)
         return child is not None
 
     def drop_drafts(self) -> None:
-        for node in list(self.nodes()):
-            self._free_spare(node)
-            node.children.clear()
+        nodes, free = [self.root], self._spares.free
+        for node in nodes:  # The list grows by each node's children.
+            if node.spare:
+                free.append(node.spare)
+                node.spare = 0
+            if node.children:
+                nodes += node.children.values()
+                node.children.clear()
 
     def _free_spare(self, node: Node) -> None:
         if node.spare:

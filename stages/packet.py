@@ -11,9 +11,12 @@ earlier positions are read from their home slots.
 KV cache block 0 and recurrent state 0 belong to no request, so padding rows can write there.
 """
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import ceil
+from struct import Struct, pack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +26,7 @@ Ints = NDArray[np.integer]
 # The header is five int32 words: the numbers of rows, segments and moves, then the offsets of the block tables and of
 # the tails.
 HEADER = 5
+_HEADER = Struct(f"{HEADER}i")
 # The columns of Packet.rows. `Row` in stages/backends/native/interface.h must list them in the same order.
 COLUMNS = 7
 TOKEN, POSITION, SLOT, TABLE_START, TAIL_START, TAIL_LENGTH, HORIZON = range(COLUMNS)
@@ -48,24 +52,58 @@ class CacheSize:
         return range(block_size, (1 + self.spare_blocks) * block_size)
 
 
-class Packet:
-    """A packet's fields, as views into one int32 array. That array is also what is sent between ranks."""
+def as_array(values: Sequence[int]) -> Ints:
+    """Returns a read-only int64 array. For a list, this is faster than `np.array`."""
+    return np.frombuffer(pack(f"{len(values)}q", *values), np.int64)
 
-    def __init__(self, data: Ints) -> None:
-        self.data = data
-        rows, segments, moves, tables, tails = data[:HEADER].tolist()
-        self.size: int = rows
-        # the offsets of `rows`, `tables` and `tails` in `data`
-        self.starts: tuple[int, int, int] = HEADER, tables, tails
-        self.rows = data[HEADER : HEADER + COLUMNS * rows].reshape(rows, COLUMNS)
-        moves_start = HEADER + COLUMNS * rows + 4 * segments
-        # Each segment is (first row, number of rows, recurrent state, committed). The request's first `committed`
-        # positions will never be rolled back.
-        self.segments = data[HEADER + COLUMNS * rows : moves_start].reshape(segments, 4)
-        # Each move is (source slot, target slot). It copies a KV cache entry to its home slot before the rows run.
-        self.moves = data[moves_start:tables].reshape(moves, 2)
-        self.tables = data[tables:tails]
-        self.tails = data[tails:]
+
+class Packet:
+    """A packet's fields, as views into one int32 array. Its bytes are what is sent between ranks.
+
+    The views are made on first use, since a graph on the Triton kernels needs none of them.
+    """
+
+    def __init__(self, raw: bytes) -> None:
+        self.raw = raw
+        self.data: Ints = np.frombuffer(raw, np.int32)
+        self.size, self._segment_count, self.move_count, self._tables_start, self._tails_start = _HEADER.unpack_from(
+            raw
+        )
+
+    @property
+    def starts(self) -> tuple[int, int, int]:
+        """The offsets of `rows`, `tables` and `tails` in `data`."""
+        return HEADER, self._tables_start, self._tails_start
+
+    @property
+    def tokens(self) -> Ints:
+        return self.data[HEADER + TOKEN : HEADER + COLUMNS * self.size : COLUMNS]
+
+    @cached_property
+    def rows(self) -> Ints:
+        return self.data[HEADER : HEADER + COLUMNS * self.size].reshape(self.size, COLUMNS)
+
+    @property
+    def segments(self) -> Ints:
+        """Each segment is (first row, number of rows, recurrent state, committed).
+
+        The request's first `committed` positions will never be rolled back.
+        """
+        start = HEADER + COLUMNS * self.size
+        return self.data[start : start + 4 * self._segment_count].reshape(-1, 4)
+
+    @property
+    def moves(self) -> Ints:
+        """Each move is (source slot, target slot). It copies a KV cache entry to its home slot before the rows run."""
+        return self.data[self._tables_start - 2 * self.move_count : self._tables_start].reshape(-1, 2)
+
+    @property
+    def tables(self) -> Ints:
+        return self.data[self._tables_start : self._tails_start]
+
+    @property
+    def tails(self) -> Ints:
+        return self.data[self._tails_start :]
 
 
 class PacketBuilder:
@@ -74,13 +112,13 @@ class PacketBuilder:
         self._rows: list[int] = []
         self._segments: list[int] = []
         self._moves: list[int] = []
-        self._tables: list[int] = []
+        self._tables = array("i")  # A table that is such an array too is copied without a loop.
         self._tails: list[int] = []
         self._table_start = 0
 
     def begin_segment(self, table: Sequence[int], state: int, committed: int) -> None:
         self._table_start = len(self._tables)
-        self._tables += table
+        self._tables.extend(table)
         self._segments += (self.size, 0, state, committed)
 
     def add_row(self, token: int, position: int, slot: int, tail: Sequence[int] = (), ahead: int = 0) -> None:
@@ -98,10 +136,13 @@ class PacketBuilder:
         self._moves += (source, target)
 
     def build(self) -> Packet:
-        tables = HEADER + len(self._rows) + len(self._segments) + len(self._moves)
-        header = [self.size, len(self._segments) // 4, len(self._moves) // 2, tables, tables + len(self._tables)]
-        parts = header + self._rows + self._segments + self._moves + self._tables + self._tails
-        return Packet(np.array(parts, dtype=np.int32))
+        words = self._rows + self._segments + self._moves
+        tables = HEADER + len(words)
+        header = _HEADER.pack(
+            self.size, len(self._segments) // 4, len(self._moves) // 2, tables, tables + len(self._tables)
+        )
+        tails = pack(f"{len(self._tails)}i", *self._tails) if self._tails else b""
+        return Packet(b"".join((header, pack(f"{len(words)}i", *words), self._tables, tails)))
 
 
 def largest_packets(size: CacheSize, block_size: int, most_rows: int) -> list[Packet]:

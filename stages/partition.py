@@ -1,5 +1,6 @@
 """Which layers each stage runs."""
 
+from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate, pairwise
 
@@ -19,13 +20,16 @@ def check_split(layers: list[int], stages: int, num_layers: int) -> None:
         )
 
 
-def balanced_split(costs: list[int], extras: list[int], least_last: int = 1) -> list[int]:
+def balanced_split(
+    costs: list[int], extras: Sequence[float], least_last: int = 1, paces: Sequence[float] | None = None
+) -> list[int]:
     """Returns the number of layers for each stage that minimises the load of the slowest stage.
 
-    Layer i costs `costs[i]`, and stage s has `extras[s]` of other work. The last stage gets at least `least_last`
-    layers, and the others at least one.
+    Layer i costs `costs[i] * paces[s]` on stage s, which also has `extras[s]` of other work. The last stage gets at
+    least `least_last` layers, and the others at least one.
     """
     stages = len(extras)
+    pace = paces or [1] * stages
     before = [0, *accumulate(costs)]  # before[i] is the total cost of the layers before layer i
     if stages > len(costs):
         raise InputError(
@@ -33,17 +37,17 @@ def balanced_split(costs: list[int], extras: list[int], least_last: int = 1) -> 
         )
 
     @cache
-    def best(stage: int, first: int) -> tuple[list[int], list[int]]:
+    def best(stage: int, first: int) -> tuple[list[float], list[int]]:
         """Returns (loads, layer counts) for the best split of the layers from `first` over the stages from `stage`.
 
         The loads are sorted largest first, so comparing two lists compares their slowest stages first.
         """
         if stage == stages - 1:
-            return [before[-1] - before[first] + extras[stage]], [len(costs) - first]
+            return [(before[-1] - before[first]) * pace[stage] + extras[stage]], [len(costs) - first]
         options = []
         for end in range(first + 1, len(costs) - least_last - (stages - stage - 2) + 1):
             loads, split = best(stage + 1, end)
-            load = before[end] - before[first] + extras[stage]
+            load = (before[end] - before[first]) * pace[stage] + extras[stage]
             options.append((sorted([load, *loads], reverse=True), [end - first, *split]))
         return min(options)
 

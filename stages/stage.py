@@ -1,18 +1,19 @@
 """A pipeline stage: consecutive layers of the target model, with their KV cache and recurrent states."""
 
-from abc import ABC, abstractmethod
+import sys
 from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor
 
-from spd.stages.backends.graphs import Runner
 from spd.stages.backends.interface import DenseLayer, Shapes, View
+from spd.stages.backends.runner import Compute, Runner
+from spd.stages.extra_rows import ExtraRows, PairedCache, PairedPacket, PairedRunner, ThroughMlp
 from spd.stages.layers.delta import DeltaNet
 from spd.stages.layers.dense import Attention, Mlp
 from spd.stages.layers.experts import Experts
 from spd.stages.loading.loader import Target
-from spd.stages.packet import TOKEN, CacheSize, Ints, Packet
+from spd.stages.packet import CacheSize, Ints, Packet
 
 
 def output_levels(layers: range, taps: Collection[int]) -> list[int]:
@@ -23,21 +24,17 @@ def output_levels(layers: range, taps: Collection[int]) -> list[int]:
     return [layer + 1 for layer in layers if layer + 1 in taps or layer + 1 == layers.stop]
 
 
-class ExtraRows(ABC):
-    """A drafter's rows that go through each MLP together with a packet's, so the weights are read once for both."""
-
-    @abstractmethod
-    def through_mlp(self, layers_left: int, mlp: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """Returns mlp(x) for the packet's rows x, and may run the extra rows in the same call.
-
-        It is called once per layer. `layers_left` counts the current layer, so it is 1 at the stage's last layer.
-        """
-
-
 class Stage:
-    def __init__(self, target: Target, layers: range, taps: Collection[int], size: CacheSize) -> None:
+    def __init__(
+        self,
+        target: Target,
+        layers: range,
+        taps: Collection[int],
+        size: CacheSize,
+        embed: Callable[[Tensor], Tensor] | None = None,  # if given, it stands in for the first stage's embedding
+    ) -> None:
         spec = target.spec
-        self._embedding = target.embedding if layers.start == 0 else None
+        self._embed = (embed or target.embedding.rows) if layers.start == 0 else None
         self._layers: list[tuple[Attention | DeltaNet, Mlp | Experts, bool]] = []
         attending = [index for index in layers if index not in spec.delta_layers]
         recurrent = [index for index in layers if index in spec.delta_layers]
@@ -62,49 +59,83 @@ class Stage:
             if isinstance(mixer, Attention) and mixer.gate is None and isinstance(mlp, Mlp)
         ]
         self._fused = self.cache.fuse(dense) if len(dense) == len(layers) else None
-        self._extra: ExtraRows | None = None
+        self._backend, self._size, self._hidden_size = target.backend, size, spec.hidden_size
+        self._moves_in_view = self.cache.views_move and size.spare_blocks > 0
         limits = [mlp.routed.most_graph_rows for mlp in self.mlps if isinstance(mlp, Experts)]
+        self._most_graph_rows = min(limits, default=sys.maxsize)
         self.runner = Runner(
             target.backend,
             self.cache,
             size,
-            self._compute,
+            self.compute,
             self._shapes,
-            hidden_size=0 if self._embedding else spec.hidden_size,
-            most_graph_rows=min(limits, default=None),
+            spec.hidden_size,
+            levels=len(levels),
+            takes_hidden=not self._embed,
+            most_graph_rows=self._most_graph_rows,
             arrays_of=self._advance,
         )
 
     def __call__(self, packet: Packet, hidden: Tensor | None, extra: ExtraRows | None = None) -> Tensor:
-        """Runs a packet: `hidden` [rows, hidden] -> [output levels, rows, hidden]. The first stage takes None."""
-        self.skip(packet)
+        """Runs a packet: `hidden` [rows, hidden] -> [output levels, rows, hidden]. The first stage takes None.
+
+        The result lasts until the stage's next packet.
+        """
+        if packet.move_count and not self._moves_in_view:
+            self.cache.move(packet.moves)
+        return self.forward(packet, hidden, extra)
+
+    def forward(self, packet: Packet, hidden: Tensor | None, extra: ExtraRows | None) -> Tensor:
         arrays = self._advance(packet)
-        self._extra = extra
-        eager = bool(extra or (self.recurrent and self.recurrent.needs_eager))
-        return self.runner(packet, arrays, hidden, eager=eager)
+        eager = self.recurrent is not None and self.recurrent.needs_eager
+        if extra:
+            return extra.runner.run(PairedPacket(packet, extra.packet), arrays | extra.arrays, hidden, eager=eager)
+        return self.runner.run(packet, arrays, hidden, eager=eager)
 
     def skip(self, packet: Packet) -> None:
         """Applies a packet's KV cache moves without running its rows. A packet of rejected drafts needs only this."""
-        if len(packet.moves):
+        if packet.move_count:
             self.cache.move(packet.moves)
 
-    def _advance(self, packet: Packet) -> dict[str, Ints]:
-        """Returns the arrays that `_compute` reads, and marks the packet as run in the recurrent cache."""
-        arrays: dict[str, Ints] = {"tokens": packet.rows[:, TOKEN]} if self._embedding else {}
-        return arrays | self.recurrent.advance(packet) if self.recurrent else arrays
+    def paired_runner(
+        self, compute: Compute, shapes: Callable[[int], Shapes], most_rows: int, per_row: int
+    ) -> PairedRunner:
+        """Returns a runner for packets of up to `most_rows` rows that come with `per_row` extra rows for each.
 
-    def _shapes(self, rows: int) -> Shapes:
-        return {"tokens": (rows,)} | (self.recurrent.shapes(rows) if self.recurrent else {})
+        `compute` gets a PairedView, and must call this stage's `compute`. `shapes` gives its own arrays' shapes.
+        """
+        most_rows = min(most_rows, self._size.max_rows)
+        return PairedRunner(
+            self._backend,
+            PairedCache(self.cache, most_rows, per_row),
+            self._size,
+            compute,
+            lambda rows: self._shapes(rows) | shapes(rows),
+            self._hidden_size,
+            takes_hidden=not self._embed,
+            most_graph_rows=min(self._most_graph_rows // (1 + per_row), self.runner.buffers.output.shape[1]),
+            buffers=self.runner.buffers,
+        )
 
-    def _compute(self, view: View, inputs: dict[str, Tensor]) -> Tensor:
-        x = self._embedding.rows(inputs["tokens"]) if self._embedding else inputs["hidden"]
-        extra = self._extra
-        if self._fused and not extra:
+    def compute(self, view: View, inputs: dict[str, Tensor], through_mlp: ThroughMlp | None = None) -> Tensor:
+        if self._moves_in_view:
+            view.move()
+        x = self._embed(inputs["tokens"]) if self._embed else inputs["hidden"]
+        if self._fused and not through_mlp:
             return self._fused(view, x)
         outputs = []
         for index, (mixer, mlp, is_output) in enumerate(self._layers):
             x = mixer(x, view) if isinstance(mixer, Attention) else mixer(x, inputs)
-            x = extra.through_mlp(len(self._layers) - index, mlp, x) if extra else mlp(x)
+            x = through_mlp(len(self._layers) - index, mlp, x) if through_mlp else mlp(x)
             if is_output:
                 outputs.append(x)
-        return torch.stack(outputs)
+        return torch.stack(outputs) if len(outputs) > 1 else x[None]
+
+    def _advance(self, packet: Packet) -> dict[str, Ints]:
+        """Returns the arrays that `compute` reads, and marks the packet as run in the recurrent cache."""
+        arrays: dict[str, Ints] = {"tokens": packet.tokens} if self._embed else {}
+        return arrays | self.recurrent.advance(packet) if self.recurrent else arrays
+
+    def _shapes(self, rows: int) -> Shapes:
+        shapes: Shapes = {"tokens": (rows,)} if self._embed else {}
+        return shapes | self.recurrent.shapes(rows) if self.recurrent else shapes

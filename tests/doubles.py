@@ -6,6 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_map_only
 
+from spd.stages.backends.transfers import Downloads
 from spd.stages.backends.triton.interpreter import Interpreter
 
 SYNCS = ("_local_scalar_dense", "nonzero", "bincount", "lift_fresh", "masked_select", "unique")
@@ -45,10 +46,12 @@ class Recording(TorchDispatchMode):
 def spy_on_host_reads(llm, monkeypatch):
     """Returns a list that gains the tick's number for each read that would wait for a GPU."""
     driver, reads = llm.pipeline.driver, []
-    driver.verdict_first = False  # as on a GPU
+    driver.reads_freely = False  # as on a GPU
     for name in ("item", "tolist", "cpu", "nonzero", "__bool__", "__int__", "__float__"):
         original = getattr(torch.Tensor, name)
         monkeypatch.setattr(torch.Tensor, name, lambda x, f=original: reads.append(driver.ticks) or f(x))
+    wait = Downloads.wait
+    monkeypatch.setattr(Downloads, "wait", lambda *arguments: reads.append(driver.ticks) or wait(*arguments))
     return reads
 
 

@@ -71,15 +71,15 @@ def spy_on_logits(llm):
     """Returns a list that gains (tokens up to a node, types in flight from the newest, logits) for each guess."""
     drafter, seen = llm.pipeline.driver.drafter, []
     drafter = drafter.head if isinstance(drafter, MergingDrafter) else drafter
-    compute = drafter.logits
+    evaluate, run, outputs = drafter.evaluate, drafter.ranker.queue, []
+    drafter.ranker.queue = lambda levels, *others: outputs.append(levels[0].clone()) or run(levels, *others)
 
-    def logits(trees, wanted):
-        result = compute(trees, wanted)
-        for row, (tree, node) in enumerate(wanted):
+    def spy(trees, wanted, readback):
+        evaluate(trees, wanted, readback)
+        for (tree, node), logits in zip(wanted, drafter.head.lm_head(outputs.pop()) if wanted else (), strict=False):
             path = tree.path(node)
-            view = [int(drafter._types[each.row]) for each in [*reversed(path), tree.root]]
-            seen.append((tree.tokens + [each.token for each in path], view, result[row].clone()))
-        return result
+            view = [drafter._types[each.row] for each in [*reversed(path), tree.root]]
+            seen.append((tree.tokens + [each.token for each in path], view, logits))
 
-    drafter.logits = logits
+    drafter.evaluate = spy
     return seen

@@ -1,21 +1,21 @@
 """The benchmark's bookkeeping. Speed itself is never asserted."""
 
 import json
-from types import SimpleNamespace
+import math
 
 import pytest
 
 from spd import InputError, SamplingParams
 from spd.configs.schema import BenchConfig, Config, PipelineConfig, SpeculationConfig
-from spd.engine.bench import bandwidth, projection
+from spd.engine.bench import bandwidth
 from spd.engine.bench.figures import share_in_loops, wilson_interval
-from spd.engine.bench.random_model import llama_config
 from spd.engine.bench.run import bench
 from spd.engine.bench.trial import Trial
-from spd.engine.core.driver import Driver
+from spd.engine.core import driver
 from spd.engine.jobs.answers import final_answer, load_checker
-from spd.stages.families import describe_model
+from spd.engine.runtime import simulation
 from tests import models
+from tests.heads import random_flex, random_head
 from tests.processes import write_lines
 
 
@@ -30,7 +30,7 @@ def compare(tmp_path, monkeypatch):
         config = Config(
             task="bench", model=model, device="cpu", threads=1, input=str(tmp_path), bench=settings,
             report=str(tmp_path / "report.json"), pipeline=PipelineConfig(transport="local"),
-            sampling=SamplingParams(max_tokens=21), **others,
+            **{"sampling": SamplingParams(max_tokens=21)} | others,
         )  # fmt: skip
         assert bench(config) == 0
         return json.loads((tmp_path / "report.json").read_text())
@@ -123,22 +123,91 @@ def test_a_setting_that_no_contender_reads_is_refused(llama):
         bench(Config(task="bench", model=llama, speculation=SpeculationConfig(extra=1), bench=BenchConfig(["auto"])))
 
 
-def test_a_projection_follows_the_slowest_stage():
-    spec = describe_model(llama_config(1024, 1024, 8, 8, 8, 1))
-    free, dear = (projection.project(spec, 4, 2 / 3, 4.0, 0, overhead) for overhead in (0, 1))
-    assert free["projected_speedup"] == pytest.approx(2, abs=0.01) == dear["ideal_speedup"]
-    with_head = projection.project(spec, 4, 2 / 3, 4.0, 4 * spec.layer_costs[0], 0)
-    assert with_head["projected_speedup"] == pytest.approx(0.8, abs=0.01)
+def test_the_hosts_work_is_counted_for_the_driver_and_a_worker(llama, blurred, compare, tmp_path):
+    random_head(llama, tmp_path / "head", [0, 1, 2, 3, 5])
+    random_flex(llama, tmp_path / "flex")
+    syncs = {"none/stages:1": 1, f"auto/width:4/head:{tmp_path}/head": 1, "minedraft/stages:1/max_batch:4": 1}
+    syncs[f"flexdraft/stages:1/head:{tmp_path}/flex"] = 2
+    sampling = SamplingParams(max_tokens=21, temperature=0.8, top_p=0.9, presence_penalty=0.5, logprobs=2)
+    settings, speculation = BenchConfig(list(syncs), rounds=1, host=True), SpeculationConfig(model=blurred, width=2)
+    costs = list(compare(llama, settings, speculation=speculation, sampling=sampling)["host"].values())
+    for ranks, most in zip(costs, syncs.values(), strict=True):
+        assert most / 4 < ranks["driver"]["syncs"] < most + 0.1 and 1 <= ranks["driver"]["pytorch_calls"] <= 10
+        assert all(0 < each["exposed_seconds"] < each["seconds"] for each in ranks.values())
+    counts = ("pytorch_calls", "graphs", "syncs")
+    assert [costs[0]["driver"][name] for name in counts] == [3, 2, 1] and "worker" not in costs[0]
+    assert [costs[1]["worker"][name] for name in counts] == [1, 1, 0]
 
 
-@pytest.mark.parametrize("stages", [1, 2])
-def test_the_cost_of_a_tick_is_the_time_of_one(monkeypatch, stages):
-    clock, tick = [0], Driver.tick
-    monkeypatch.setattr(Driver, "tick", lambda driver: clock.append(clock.pop() + 1) or tick(driver))
-    clocks = SimpleNamespace(perf_counter=lambda: 3.0 * clock[0], thread_time=lambda: 2.0 * clock[0])
-    monkeypatch.setattr(projection, "time", clocks)
-    monkeypatch.setattr(projection, "TICKS", 10)
-    assert projection.tick_cost(stages, "cpu") == {"wall_seconds": 3.0, "driver_seconds": 2.0}
+@pytest.mark.parametrize("family", ["llama", "hybrid"])
+def test_a_simulation_replays_the_real_runs_ticks(request, compare, tmp_path, capsys, family):
+    model = request.getfixturevalue(family)
+    random_head(model, tmp_path / "head", [0, 2, 4])
+    contenders = ["none", "spd/width:1", "auto/width:3/passes:0", "auto/dedicated_head:1", "none/stages:1"]
+    settings, speculation = BenchConfig(contenders, 1, 2, project=[2]), SpeculationConfig(head=str(tmp_path / "head"))
+    report = compare(model, settings, speculation=speculation)
+    simulated = report["projection"]["2"]
+    assert list(simulated["contenders"]) == contenders[:-1] and "A simulation" in capsys.readouterr().out
+    for label in contenders[:2]:  # The lookup has also learnt from the real run's warm-up.
+        assert simulated["contenders"][label]["ideal_speedup"] == report["contenders"][label]["ideal_speedup"]
+    assert simulated["projected_speedup"] == simulated["contenders"]["spd/width:1"]["speedup"] > 0
+    assert simulated["wall_seconds"] > 0 and simulated["driver_seconds"] > 0
+
+
+def test_a_simulated_device_works_on_while_its_host_goes_ahead(monkeypatch):
+    monkeypatch.setattr(simulation, "time", Sleeper())
+    gpu, cpu = simulation.Clock(blocking=False), simulation.Clock(blocking=True)
+    monkeypatch.setattr(simulation, "SPIN_SECONDS", 0)
+    gpu.add(2)
+    gpu.add(3)
+    assert (simulation.time.now, gpu.free_at) == (0, 5)
+    cpu.add(7)
+    gpu.add(1)
+    assert (simulation.time.now, gpu.free_at) == (7, 8)
+
+
+class Sleeper:
+    """A clock that moves only while somebody sleeps, so that the host's work takes no time."""
+
+    now = 0.0
+
+    def monotonic(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now = max(self.now + seconds, math.nextafter(self.now, math.inf))
+
+    perf_counter = thread_time = monotonic
+
+
+def test_simulated_stages_and_drafters_take_their_given_time(llama, compare, monkeypatch):
+    monkeypatch.setattr(simulation, "time", Sleeper())
+    monkeypatch.setattr(driver, "time", simulation.time)
+    monkeypatch.setattr(simulation, "SPIN_SECONDS", 0)
+    monkeypatch.setattr(simulation.os, "sched_yield", lambda: simulation.time.sleep(0))
+    contenders = ["none", f"draft/model:{llama}/width:5"]
+    settings = BenchConfig(contenders, 1, project=[3], stage_ms=2, draft_ms=1)
+    report = compare(llama, settings)
+    speeds = [each["decode_tokens_per_second"] for each in report["projection"]["3"]["contenders"].values()]
+    # A token takes three stages. A round of five tokens takes four passes of the draft model too.
+    assert speeds == pytest.approx([1 / 0.006, 5 / 0.010]) and "contenders" not in report
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (BenchConfig(stage_ms=1), "Name the stage counts"),
+        (BenchConfig(project=[2], draft_ms=1), "needs bench.stage_ms"),
+        (BenchConfig(project=[2], stage_ms=float("nan")), "milliseconds"),
+        (BenchConfig(project=[9]), "5 layers"),
+        (BenchConfig(host=True, project=[2]), "cannot be combined"),
+        (BenchConfig(["none", "transformers"], host=True), "transformers cannot be simulated"),
+        (BenchConfig(["none", "lookup/stages:1"], project=[2], stage_ms=1), "lookup/stages:1 cannot be simulated"),
+    ],
+)
+def test_a_simulation_that_makes_no_sense_is_refused(llama, settings, message):
+    with pytest.raises(InputError, match=message):
+        bench(Config(task="bench", model=llama, bench=settings))
 
 
 def test_the_share_of_tokens_in_loops():

@@ -1,6 +1,7 @@
 """Graphs, padded buckets and flash-attn: on a CPU against stand-ins, and on a GPU where there is one."""
 
 import sys
+from collections import Counter
 from importlib.util import find_spec
 from types import SimpleNamespace
 
@@ -89,35 +90,84 @@ def test_the_head_replayed_equals_the_head_run_eagerly(llama, tmp_path, monkeypa
         with local(llama, 2, "spd", head=tmp_path, width=width, graphs=replayed, **SMALL) as llm:
             seen = spy_on_logits(llm)
             llm.generate(PROMPTS[1:], SamplingParams(max_tokens=8))
-            replays = sum(graph.replays for graph in llm.pipeline.driver.drafter.head.run.graphs.values())
+            replays = sum(graph.replays for graph in llm.pipeline.driver.drafter.head.runner.graphs.values())
         logits[replayed] = torch.stack([each[2] for each in seen])
         assert (replays > 5) == replayed
     torch.testing.assert_close(logits[True], logits[False])
 
 
-@pytest.mark.parametrize("method", ["flexdraft", "cospec"])
-def test_two_way_blocks_replayed_equal_those_run_eagerly(llama, blurred, tmp_path, monkeypatch, method):
+def spy_on_downloads(llm):
+    """Returns a list that gains all that the engine reads from the device."""
+    downloads, seen = llm.pipeline.driver.target.backend.downloads, []
+    downloads.start = lambda tensor, start=downloads.start: seen.append(start(tensor)) or seen[-1]
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [("flexdraft", {"parallel_batch": 0}), ("flexdraft", {"parallel_batch": 2}), ("cospec", {}), ("minedraft", {})],
+    ids=str,
+)
+def test_drafts_in_blocks_replayed_equal_those_run_eagerly(llama, blurred, tmp_path, monkeypatch, method, settings):
+    engine = SMALL | settings | {"draft_model": blurred}
     if method == "flexdraft":
         random_flex(llama, tmp_path, layers=2)
-    else:
+        engine = SMALL | settings | {"head": tmp_path, "confidence": 0}
+    elif method == "cospec":
         random_arbitrator(llama, blurred, tmp_path)
-    engine = SMALL | ({"draft_model": blurred, "threshold": 0.5} if method == "cospec" else {"confidence": 0})
+        engine |= {"head": tmp_path, "threshold": 0.5}
     use_backend(monkeypatch)
-    seen = {False: [], True: []}
-    for replayed, results in seen.items():
-        with local(llama, 1, method, head=tmp_path, graphs=replayed, **engine) as llm:
-            drafter = llm.pipeline.driver.drafter
-            owner, name = (
-                (llm.pipeline.driver.policy.arbiter.arbitrator, "_head")
-                if method == "cospec"
-                else (drafter, "_lm_head")
-            )
-            last_step = getattr(owner, name)
-            setattr(owner, name, lambda x, f=last_step, kept=results: kept.append(x.clone()) or f(x))
-            llm.generate(PROMPTS[:2], SamplingParams(max_tokens=10))
-            runner = owner._model.stage.runner if method == "cospec" else drafter._run
-        assert any(graph.replays for bucket, graph in runner.graphs.items() if bucket.tail) == replayed
-    torch.testing.assert_close(seen[True], seen[False])
+    runs = []
+    for replayed in (False, True):
+        with local(llama, 1, method, graphs=replayed, **engine | {"max_rows": 16}) as llm:
+            seen, eager = spy_on_downloads(llm), []
+            for each in llm.pipeline.driver.target.backend.computations:
+                each.compute = lambda *arguments, f=each.compute, calls=eager: calls.append(f) or f(*arguments)
+            settings = [SamplingParams(max_tokens=10, temperature=t, seed=1) for t in (0, 1)]
+            runs.append((llm.generate([[4], [5]], settings), seen))
+        assert bool(eager) != replayed
+    (expected, exact), (results, padded) = runs
+    assert results == expected and len(exact) > 12
+    for ours, theirs in zip(padded, exact, strict=True):
+        assert ours[tuple(map(slice, theirs.shape))] == pytest.approx(theirs, abs=1e-9)
+
+
+@pytest.mark.parametrize("method", ["none", "auto"])
+def test_any_mix_of_sampling_settings_is_replayed(llama, tmp_path, monkeypatch, method):
+    kinds = [
+        {"temperature": 0},
+        {"temperature": 0.8, "top_p": 0.9, "logprobs": 3},
+        {"temperature": 2, "top_k": 5, "min_p": 0.1},
+        {"temperature": 0, "repetition_penalty": 1.5, "frequency_penalty": 0.4, "presence_penalty": 0.3},
+        {"temperature": 1, "min_tokens": 6, "stop_token_ids": list(range(40))},
+        {"temperature": 0, "logprobs": 21},  # more than a graph reports
+    ]
+    settings = [SamplingParams(max_tokens=9 + index, seed=index, **kind) for index, kind in enumerate(kinds)]
+    random_head(llama, tmp_path, [0, 2, 5])
+    engine = SMALL | ({"head": tmp_path, "width": 2} if method == "auto" else {})
+    use_backend(monkeypatch)
+    with local(llama, 2, method, graphs=False, **engine) as llm:
+        expected = llm.generate([[7]] * len(kinds), settings)
+    with local(llama, 2, method, **engine) as llm:
+        results = llm.generate([[7]] * len(kinds), settings)
+        used = {variant for (_, variant), graph in llm.pipeline.driver.chooser.run.graphs.items() if graph.replays}
+    assert len(used) >= 2 and any(variant.penalised for variant in used)
+    for result, plain in zip(results, expected, strict=True):
+        assert (result.token_ids, result.stats) == (plain.token_ids, plain.stats)
+        for ours, theirs in zip(result.logprobs or (), plain.logprobs or (), strict=True):
+            assert ours["top"] == [pytest.approx(entry) for entry in theirs["top"]]
+            assert ours["logprob"] == pytest.approx(theirs["logprob"])
+
+
+@pytest.mark.parametrize(("method", "most"), [("draft", 2), ("minedraft", 1)])
+@pytest.mark.parametrize("rule", ["seeded", "ratio"])
+def test_a_draft_model_writes_a_block_with_no_sync_between_its_tokens(llama, monkeypatch, method, most, rule):
+    with local(llama, 1, method, draft_model=llama, width=6, rule=rule) as llm:
+        reads = doubles.spy_on_host_reads(llm, monkeypatch)
+        results = llm.generate(PROMPTS[:2], SamplingParams(max_tokens=37, temperature=0.8, top_p=0.9))
+        monkeypatch.undo()
+    assert all(result.stats["accepted"] == 30 for result in results)
+    assert max(Counter(tick for tick in reads if tick > 2).values()) == most
 
 
 @pytest.mark.parametrize("replayed", [False, True])

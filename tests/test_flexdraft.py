@@ -28,13 +28,15 @@ def trained(llama, tmp_path_factory):
 def spy_on_logits(llm):
     """Returns a list that gains (committed tokens, the block's logits) for each block."""
     drafter, seen = llm.pipeline.driver.drafter, []
-    choose = drafter._choose
+    rank, outputs = drafter._rank, []
+    drafter.ranker.lm_head = lambda *inputs: outputs.append(drafter.logits(*inputs)) or outputs[-1]
 
-    def spy(logits, trees):
-        seen.extend(zip([list(tree.tokens) for tree in trees], logits.chunk(len(trees)), strict=True))
-        return choose(logits, trees)
+    def spy(trees, *others):
+        drafts = rank(trees, *others)
+        seen.extend(zip([list(tree.tokens) for tree in trees], outputs.pop().chunk(len(trees)), strict=True))
+        return drafts
 
-    drafter._choose = spy
+    drafter._rank = spy
     return seen
 
 
@@ -107,7 +109,7 @@ def test_perfect_drafts_yield_the_full_block(llama, trained, parallel_batch):
     prompt = PROMPTS[1]
     text = prompt + models.greedy(llama, tuple(prompt), 44)
     with local(llama, 3, "flexdraft", head=trained, parallel_batch=parallel_batch) as llm:
-        llm.pipeline.driver.drafter._choose = lambda _, trees: [Draft(t, 1.0) for t in text[len(trees[0].tokens) :][:3]]
+        llm.pipeline.driver.drafter._rank = lambda trees, *_: [Draft(t, 1.0) for t in text[len(trees[0].tokens) :][:3]]
         (result,) = llm.generate([prompt], SamplingParams(max_tokens=41))
         assert llm.report()["tokens_per_pass"] == 4
     assert prompt + result.token_ids == text[:-3]

@@ -12,8 +12,9 @@ from spd.speculation.lookup.confidence import Confidence
 from spd.speculation.lookup.matches import KEPT, LONGEST, TextIndex
 from spd.speculation.lookup.ngrams import NgramCache
 from spd.speculation.policies import budget
-from spd.speculation.sampling import TARGET, Draw, Sampler, likeliest, uniform
+from spd.speculation.sampling import TARGET, Draw, Sampler, uniform
 from spd.speculation.tree import Guess, SpareSlots, Tree
+from spd.stages.backends.native.sampler import NativeSampler
 from tests import models
 from tests.drafters import local
 from tests.heads import random_head, spy_on_logits
@@ -99,6 +100,7 @@ def test_the_native_lookup_guesses_and_learns_as_the_reference_does(temperature,
 @pytest.mark.parametrize("count", [0, 1, 8])
 def test_native_ranking_equals_pytorchs(count):
     logits = 5 * torch.randn(3, 1003, generator=torch.Generator().manual_seed(0))
+    likeliest = NativeSampler().likeliest
     (tokens, total), (expected, exact) = likeliest(logits, count), likeliest(logits.double(), count)
     assert torch.equal(tokens, expected) and total.flatten().tolist() == pytest.approx(exact.flatten().tolist())
 
@@ -123,8 +125,9 @@ def like_a_cpu(monkeypatch):
     """Row costs that do not depend on the clock: two rows are free, and each further one costs a quarter."""
     times = [1.0, 1.0, 1.5, 2.5, 8.5]
     monkeypatch.setattr(
-        budget.RowCosts, "measure", lambda _, __, spec, rows: budget.RowCosts(times, replace(spec, heads=0), rows, 0.1)
+        budget.RowCosts, "of", lambda _, __, spec, rows: budget.RowCosts(times, replace(spec, heads=0), rows, 0.1)
     )
+    monkeypatch.setattr(lookup.MergingDrafter, "require_hit_rate", lambda *_: None)
 
 
 def test_a_tuned_width_gives_the_rows_to_real_requests_under_load(llama, like_a_cpu):

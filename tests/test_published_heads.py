@@ -34,12 +34,12 @@ def test_recorded_runs_are_reproduced(request, name, dedicated, kernels):
         "kernels": kernels,
     }
     with local(folder / "target", 4, "spd", **settings) as llm:
-        drafts, verified, target = spy_on_logits(llm), [], llm.pipeline.driver.target
-        lm_head = target.lm_head
-        target.lm_head = lambda hidden: verified.append(lm_head(hidden)) or verified[-1]
+        drafts, verified, chooser = spy_on_logits(llm), [], llm.pipeline.driver.chooser
+        lm_head = chooser.lm_head
+        chooser.lm_head = lambda hidden: verified.append(lm_head(hidden)) or verified[-1]
         for index, case in enumerate(cases):
             verified.clear()
-            llm.pipeline.driver.verdict_first = True
+            llm.pipeline.driver.reads_freely = True
             (result,) = llm.generate([case["prompt"]], SamplingParams(max_tokens=case["max_new_tokens"]))
             assert result.token_ids == case["tokens"]
             accepted, drafted = sum(case["accepted_flags"][1:]), len(case["tokens"]) - 1
@@ -50,7 +50,7 @@ def test_recorded_runs_are_reproduced(request, name, dedicated, kernels):
 
             # We do not draft past max_tokens, so it takes a longer run to see every recorded draft.
             drafts.clear()
-            llm.pipeline.driver.verdict_first = False  # which leaves out the drafts that a miss discards
+            llm.pipeline.driver.reads_freely = False  # which leaves out the drafts that a miss discards
             llm.generate([case["prompt"]], SamplingParams(max_tokens=case["max_new_tokens"] + 8))
             token_ids = llm.pipeline.driver.drafter.head.token_ids
             for cycle, (tokens, view, logits), expected in zip(

@@ -143,16 +143,16 @@ def test_settings_that_cannot_work(llama, method, settings, message):
 def watch(llm):
     """Returns a list that gains, for each tick, the requests running, those sent, and those drafted after sending."""
     driver, ticks = llm.pipeline.driver, []
-    schedule, draft = driver.scheduler.next_packet, driver.drafter.blocks
+    schedule, draft = driver.scheduler.next_packet, driver.drafter.queue_blocks
 
     def next_packet():
         ticks.append((len(driver.scheduler.running), set(), set()))
         flight = schedule()
-        ticks[-1] = (ticks[-1][0], {p.tree for p in flight.parts if p.tree.decoding} if flight else set(), set())
+        ticks[-1] = (ticks[-1][0], {t for _, t, _, _ in flight.parts if t.decoding} if flight else set(), set())
         return flight
 
     driver.scheduler.next_packet = next_packet
-    driver.drafter.blocks = lambda trees, length: ticks[-1][2].update(trees) or draft(trees, length)
+    driver.drafter.queue_blocks = lambda trees, *others: ticks[-1][2].update(trees) or draft(trees, *others)
     return ticks
 
 
@@ -190,7 +190,7 @@ def test_trimming_gives_the_plain_text_in_no_more_rows(llama, blurred, plain):
 
         def spy():
             flight = schedule()
-            lengths.append([len(list(part.tree.nodes())) for part in flight.parts if part.tree.decoding])
+            lengths.append([len(list(tree.nodes())) for _, tree, _, _ in flight.parts if tree.decoding])
             return flight
 
         scheduler.next_packet = spy

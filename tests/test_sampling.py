@@ -17,13 +17,16 @@ from transformers import (
 )
 
 from spd import SamplingParams
-from spd.speculation import acceptance
-from spd.speculation.acceptance import Proposal, next_tokens
-from spd.speculation.sampling import PROPOSAL, Draw, Sampler, choose, filtered, perturbed
+from spd.engine.core import verification
+from spd.speculation.acceptance import Proposal, by_ratio
+from spd.speculation.sampling import PROPOSAL, Draw, Sampler, settings_of
+from spd.stages.backends.native.sampler import NativeSampler
+from spd.stages.backends.sampler import Settings
 from tests import models
 from tests.drafters import Oracle, local, scattered
 from tests.heads import random_flex, random_head
 
+CPU, KERNELS = torch.device("cpu"), NativeSampler()
 PROMPT, LENGTH, SAMPLES = [0, 1], 3, 2000
 SETTINGS = SamplingParams(
     temperature=2.0,
@@ -112,19 +115,20 @@ def test_samples_follow_the_enumerated_distribution(four_tokens, engine):
 
 
 def test_a_ratio_test_with_the_wrong_q_is_caught(four_tokens, monkeypatch):
-    def biased(logits, draws, proposal, kernels, right=acceptance._by_ratio):
-        return right(logits, draws, Proposal(proposal.token, torch.full_like(proposal.probabilities, 0.25)), kernels)
+    def biased(logits, draws, proposal, kernels):
+        return by_ratio(logits, draws, Proposal(proposal.token, torch.full_like(proposal.probabilities, 0.25)), kernels)
 
-    monkeypatch.setattr(acceptance, "_by_ratio", biased)
+    monkeypatch.setattr(verification, "by_ratio", biased)
     assert fit(four_tokens, width=1, rule="ratio")[0] < 1e-6
 
 
 def test_a_seeded_rule_that_favours_a_token_is_caught(four_tokens, monkeypatch):
-    def biased(logits, draws, _):
-        tokens, second = choose(logits, draws), choose(logits, [Draw(d.sampler, d.position + 99) for d in draws])
-        return torch.where(second == 2, second, tokens)
+    def biased(kernels, logits, settings, right=NativeSampler.choose):
+        others = Settings.of([row._replace(key=row.key // 3) for row in settings.rows], CPU)
+        second = right(kernels, logits, others)
+        return torch.where(second == 2, second, right(kernels, logits, settings))
 
-    monkeypatch.setattr(acceptance, "choose", biased)
+    monkeypatch.setattr(NativeSampler, "choose", biased)
     assert fit(four_tokens, width=1)[0] < 1e-6
 
 
@@ -132,10 +136,12 @@ def test_a_seeded_rule_that_favours_a_token_is_caught(four_tokens, monkeypatch):
 def test_the_ratio_rule_under_filters(cut):
     p, q, count = torch.tensor([0.5, 0.3, 0.15, 0.05]), torch.tensor([0.3, 0.4, 0.2, 0.1]), 6000
     draws = [Draw(Sampler(key=key, temperature=1.0, **cut), 0) for key in range(count)]
-    scores = filtered(q.log().expand(count, 4), draws)
-    drafts = perturbed(scores, draws, torch.arange(4), PROPOSAL).argmax(1).tolist()
-    proposals = dict(enumerate(map(Proposal, drafts, scores.softmax(1))))
-    shares = next_tokens(p.log().expand(count, 4), draws, proposals).bincount(minlength=4) / count
+    settings = settings_of(draws, CPU, PROPOSAL)
+    scores = KERNELS.filtered(q.log().expand(count, 4), settings)
+    drafts = KERNELS.perturbed(scores, settings, torch.arange(4)).argmax(1).tolist()
+    proposals = map(Proposal, drafts, scores.softmax(1))
+    tokens = [by_ratio(p.log()[None], *each, KERNELS) for each in zip(draws, proposals, strict=True)]
+    shares = torch.cat(tokens).bincount(minlength=4) / count
     assert shares.tolist() == pytest.approx([0.625, 0.375, 0, 0], abs=0.015)
 
 
@@ -152,7 +158,12 @@ def test_the_native_and_pytorch_samplers_agree_on_a_mixed_batch():
     draws = [Draw(Sampler(key=key, **kinds[key % len(kinds)]), key) for key in range(350)]
     logits = 3 * torch.randn(350, 2003, generator=torch.Generator().manual_seed(0))
     logits[:, ::7] = -torch.inf
+
+    def choose(logits, draws):
+        return KERNELS.choose(logits, settings_of(draws, CPU))
+
     native = choose(logits, draws)
+    assert torch.equal(native, KERNELS.choose(logits, settings_of(draws, CPU)._replace(rows=None)))  # as in a graph
     assert torch.equal(native, choose(logits.double(), draws))
     assert torch.equal(
         native, torch.cat([choose(row[None].double(), [draw]) for row, draw in zip(logits, draws, strict=True)])

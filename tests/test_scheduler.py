@@ -72,10 +72,10 @@ def test_real_rows_come_before_drafts_and_prefill_shares_their_packets(llama):
         schedule = scheduler.next_packet
 
         def spy():
-            real = sum(len(sequence.unsent) or 1 for sequence in scheduler.running)
+            real = sum(len(scheduler._prefilling.get(sequence, ())) or 1 for sequence in scheduler.running)
             flight = schedule()
-            drafts = sum(len(list(part.tree.nodes())) - 1 for part in flight.parts)
-            kinds.append((real >= 8, drafts > 0, {part.tree.decoding for part in flight.parts}))
+            drafts = sum(len(list(tree.nodes())) - 1 for _, tree, _, _ in flight.parts)
+            kinds.append((real >= 8, drafts > 0, {tree.decoding for _, tree, _, _ in flight.parts}))
             return flight
 
         scheduler.next_packet = spy

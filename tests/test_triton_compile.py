@@ -8,7 +8,7 @@ import torch
 
 from spd.engine.bench.gpu.shapes import SHAPES
 from spd.stages.backends.interface import AttentionLayer, DeltaLayer, Norm
-from spd.stages.backends.sampler import SamplingRow
+from spd.stages.backends.sampler import Settings
 from spd.stages.backends.triton import attention, experts, linear, norm, recurrence, sampling, tiles, writes
 from spd.stages.backends.triton.backend import TritonBackend
 from spd.stages.families import describe_model
@@ -74,8 +74,12 @@ def launch_everything(card, rows):
     projected = empty(rows, spec.delta_channels + heads * (2 + spec.delta_value_dim))
     states.mix(DeltaLayer(0, *weights, Norm(gain, 1e-5)), projected, inputs)
 
-    sampler, logits, settings = backend.sampler, empty(rows, 128_256 + rows), [SamplingRow(1.0)] * rows
-    sampler.choose(sampler.penalise(logits, np.ones((4, rows))), settings)
+    sampler, logits, settings = (
+        backend.sampler,
+        empty(rows, 128_256 + rows),
+        Settings(empty(rows, 7, dtype=torch.int64), None),
+    )
+    sampler.choose(sampler.penalise(logits, empty(1 + rows, 4, dtype=torch.float64)), settings)
     sampler.perturbed(sampler.filtered(logits, settings), settings, empty(logits.shape[1], dtype=torch.int64))
     sampler.likeliest(logits, rows)
 

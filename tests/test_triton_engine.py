@@ -101,7 +101,7 @@ def test_the_first_cycles_of_the_recorded_runs(shared, name):
     tensors = load_file(folder / "expected.safetensors")
     with local(folder / "target", 4, "spd", head=folder / "head.pt", width=1, kernels="triton", dtype="float32") as llm:
         driver, drafts, verified = llm.pipeline.driver, spy_on_logits(llm), []
-        driver.verdict_first, lm_head = False, driver.target.lm_head  # as on a GPU
+        driver.reads_freely, lm_head = False, driver.target.lm_head  # as on a GPU
         driver.target.lm_head = lambda hidden: verified.append(lm_head(hidden)) or verified[-1]
         (result,) = llm.generate([case["prompt"]], SamplingParams(max_tokens=cycles))
     assert result.token_ids == case["tokens"][:cycles]

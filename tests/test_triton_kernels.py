@@ -14,7 +14,7 @@ import torch
 from spd.speculation.sampling import Sampler
 from spd.speculation.tree import SpareSlots, Tree
 from spd.stages.backends.interface import AttentionLayer, ExpertWeights
-from spd.stages.backends.sampler import SamplingRow
+from spd.stages.backends.sampler import SamplingRow, Settings
 from spd.stages.backends.torch.backend import TorchBackend
 from spd.stages.backends.triton import cache, sampler, tiles
 from spd.stages.backends.triton.backend import TritonBackend
@@ -203,7 +203,11 @@ def sampling_case(card, count, dtype):
     rows = [SamplingRow(key=keys.getrandbits(64) - 2**63, **KINDS[row % len(KINDS)]) for row in range(count)]
     logits = 3 * torch.randn(count, 603)
     logits[:, ::7] = -torch.inf
-    return rows, logits.to(card.device, dtype), *(backend.sampler for backend in backends(card, FP32))
+    return (
+        Settings.of(rows, card.device),
+        logits.to(card.device, dtype),
+        *(backend.sampler for backend in backends(card, FP32)),
+    )
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP32])  # the first is full of ties
@@ -212,7 +216,8 @@ def test_a_seed_gives_the_references_token_in_any_batch(card, dtype):
     tokens = ours.choose(logits, rows)
     assert torch.equal(tokens, theirs.choose(logits, rows))
     assert (tokens != logits.argmax(1)).sum() > 10
-    assert [int(ours.choose(logits[row, None], [rows[row]])) for row in range(5)] == tokens[:5].tolist()
+    alone = [ours.choose(logits[row, None], Settings.of([rows.rows[row]], card.device)) for row in range(5)]
+    assert torch.equal(torch.cat(alone), tokens[:5])
 
 
 def test_filters_noise_penalties_and_best_tokens(card):
@@ -220,8 +225,10 @@ def test_filters_noise_penalties_and_best_tokens(card):
     token_ids = torch.randperm(250_000, device=card.device)[:603]
     scores, expected = (k.perturbed(k.filtered(logits, rows), rows, token_ids) for k in (ours, theirs))
     torch.testing.assert_close(scores.double(), expected, atol=2e-5, rtol=0)
-    edits = np.array([[0, 0, 7, 7], [1, 2, 3, 602], [1.3, 0.7, 1.0, 1.3], [0.25, -1.0, np.inf, 0.0]])
+    lines = [[4] * 4, [0, 1, 1.3, 0.25], [0, 2, 0.7, -1], [7, 3, 1, np.inf], [7, 602, 1.3, 0], [5, 5, 2, 2]]
+    edits = torch.tensor(lines, dtype=torch.float64, device=card.device)
     assert torch.equal(ours.penalise(logits, edits), theirs.penalise(logits, edits))
+    assert (ours.penalise(logits, edits) != logits).nonzero().tolist() == [[0, 1], [0, 2], [7, 3]]  # 602 is at -inf
 
     logits[0, 3:] = -torch.inf  # fewer finite logits than are asked for
     for count in (0, 6):
@@ -232,7 +239,7 @@ def test_filters_noise_penalties_and_best_tokens(card):
 
 def test_the_noise_is_exact_in_the_tail_where_winners_lie(card):
     ours, theirs = (backend.sampler for backend in backends(card, FP32))
-    rows, tokens = [SamplingRow(1.0, key=5)], torch.arange(2_000_000, device=card.device)
+    rows, tokens = Settings.of([SamplingRow(1.0, key=5)], card.device), torch.arange(2_000_000, device=card.device)
     noise = theirs.perturbed(torch.zeros(1, 1, device=card.device), rows, tokens)[0]
     extremes = torch.cat([noise.topk(50).indices, noise.topk(50, largest=False).indices])
     assert noise[extremes].max() > 13

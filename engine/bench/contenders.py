@@ -36,7 +36,14 @@ SWITCHES = ("dedicated_head", "calibrate")
 LOSSY = ("cospec", "random")
 
 
-def default_contenders(method: str, spec: ModelSpec) -> list[str]:
+def default_contenders(config: Config, spec: ModelSpec) -> list[str]:
+    method = config.speculation.method
+    if config.bench.host:
+        grows = "passes" in READS.get(method, ()) and config.speculation.width is None
+        own = [f"{method}/width:{width}" for width in (1, 4, 16)] if grows else [method]
+        return ["none/stages:1", "none/stages:1/max_batch:64", *own]
+    if config.bench.stage_ms is not None:
+        return ["none", method]
     ours = list(dict.fromkeys([method, "none", f"{method}/stages:1"]))
     llama = ["llama.cpp", "llama.cpp/lookup:2"] if _llama_cpp_obstacle(spec) is None else []
     return [*ours, "transformers", "transformers/lookup:3", *llama]

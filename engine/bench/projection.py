@@ -1,74 +1,77 @@
-"""Measures the engine's overhead per tick, and projects the speed-up on more devices than are available."""
+"""`bench.project`: simulates more devices than there are, with real ranks and the real driver.
 
-import json
-import tempfile
+The stages take a set time without using a core, and the drafts and verdicts are replayed from a real run.
+"""
+
 import time
-from pathlib import Path
+from statistics import median
 from typing import Any
 
-import torch
-from safetensors.torch import save_file
+from spd.configs.schema import BenchConfig
+from spd.engine.bench.show import aligned
+from spd.engine.bench.tape import Tape
+from spd.speculation.timings import MEASURED_ROWS, Timings
 
-from spd.configs.schema import SamplingParams
-from spd.engine.bench.random_model import llama_config, llama_shapes
-from spd.engine.llm import LLM
-from spd.speculation.drafter import Drafter
-from spd.speculation.method import DriverContext, Method
-from spd.speculation.tree import Guess, Node, Tree
-from spd.stages.partition import balanced_split, layer_ranges
-from spd.stages.spec import ModelSpec
-
-TICKS, TRIES = 500, 5
+PAPER = "spd/width:1"  # the contender whose figures are also given at the top level of each stage count's results
 
 
-class Zeros(Drafter):
-    """A drafter that always guesses token 0, which is always right for a model whose weights are all zero."""
+def given_timings(settings: BenchConfig, stages: int, dedicated_head: bool) -> Timings:
+    """Returns the settings' times, which are the same for any number of rows. The LM head is part of the last stage."""
 
-    def guesses(self, tree: Tree, node: Node) -> list[Guess]:
-        return [Guess(0, 1.0)]
+    def flat(milliseconds: float | None) -> list[float]:
+        return [(milliseconds or 0) / 1e3] * len(MEASURED_ROWS)
 
-
-class FullPipeline(Method):
-    def drafter(self, context: DriverContext) -> Drafter:
-        return Zeros()
+    return Timings([flat(settings.stage_ms)] * stages, flat(0), flat(settings.draft_ms), 0.0, dedicated_head)
 
 
-def tick_cost(stages: int, device: str) -> dict[str, float]:
-    """Returns the wall-clock seconds and the driver's CPU seconds per tick, on a model that costs almost nothing.
-
-    Each stage is one layer of hidden size 16, and the speculation width is 1. The driver's CPU time is the overhead
-    that remains when each rank has a core of its own.
-    """
-    config, costs = llama_config(16, 16, stages, 1, 1, 16), []
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
-        save_file(
-            {name: torch.zeros(shape) for name, shape in llama_shapes(config).items()}, f"{folder}/model.safetensors"
-        )
-        with LLM(folder, stages, speculation=FullPipeline("full"), device=device, threads=1, max_batch=1) as llm:
-            for _ in range(TRIES):
-                wall, own, before = time.perf_counter(), time.thread_time(), llm.pipeline.driver.ticks
-                llm.generate([[0]], SamplingParams(max_tokens=TICKS))
-                ticks = llm.pipeline.driver.ticks - before
-                costs.append(((time.perf_counter() - wall) / ticks, (time.thread_time() - own) / ticks))
-    return dict(zip(("wall_seconds", "driver_seconds"), sorted(costs)[TRIES // 2], strict=True))
-
-
-def project(
-    spec: ModelSpec, stages: int, acceptance: float, pass_seconds: float, head_parameters: int, overhead: float
-) -> dict[str, Any]:
-    """Projects the speed-up of SPD at width 1 over plain decoding, both with one device per stage.
-
-    Time is assumed to be proportional to the weights read. `pass_seconds` is the time for one token to pass through the
-    whole model, and `overhead` is the engine's own seconds per tick.
-    """
-    costs, last = spec.layer_costs, spec.embedding_parameters
-    extras = [0] * (stages - 1) + [last + head_parameters]
-    split = layer_ranges(balanced_split(costs, extras))
-    slowest = max(sum(costs[layers.start : layers.stop]) + extra for layers, extra in zip(split, extras, strict=True))
-    tick = pass_seconds * slowest / (sum(costs) + last) + overhead
-    ticks_per_token = 1 + (stages - 1) * (1 - acceptance)
-    return {
-        "ideal_speedup": stages / ticks_per_token,
-        "projected_speedup": (pass_seconds + stages * overhead) / (tick * ticks_per_token),
+def simulate(tape: Tape, timings: Timings) -> dict[str, Any]:
+    with tape.replay(timings) as (pipeline, requests):
+        totals, ticks, decoding = pipeline.totals, 0, 0.0
+        start = time.thread_time()
+        for _ in pipeline.engine.run(requests):
+            ticks += totals.decode_seconds > decoding
+            decoding = totals.decode_seconds
+        own = (time.thread_time() - start) / pipeline.driver.ticks
+    figures = totals.figures(len(timings.stages))
+    return {name: figures[name] for name in ("decode_tokens_per_second", "ideal_speedup", "tokens_per_pass")} | {
+        "tick_seconds": decoding / max(1, ticks),
+        "driver_seconds": own,
     }
+
+
+def project(tapes: dict[str, Tape], rounds: int) -> dict[str, Any]:
+    """Returns the figures of one stage count. Each contender's are those of its median round.
+
+    Speed-ups are against the first contender that is `none`, or else against the first one.
+    """
+    runs = [{label: simulate(tape, tape.timings) for label, tape in tapes.items()} for _ in range(rounds)]
+    results = {}
+    for label in tapes:
+        results[label] = sorted((each[label] for each in runs), key=lambda run: run["tick_seconds"])[rounds // 2]
+        del results[label]["driver_seconds"]  # It includes the polling for the device.
+    plain = next((label for label, tape in tapes.items() if tape.trial.contender.method == "none"), next(iter(tapes)))
+    for result in results.values():
+        speeds = [each["decode_tokens_per_second"] for each in (result, results[plain])]
+        result["speedup"] = speeds[0] / speeds[1] if all(speeds) else None
+    if PAPER not in tapes:
+        return {"contenders": results}
+    timings = tapes[PAPER].timings
+    no_time = given_timings(BenchConfig(), len(timings.stages), timings.dedicated_head)
+    empty = [simulate(tapes[PAPER], no_time) for _ in range(rounds)]
+    return {
+        "contenders": results,
+        "wall_seconds": median(each["tick_seconds"] for each in empty),  # of a tick whose stages take no time
+        "driver_seconds": median(each["driver_seconds"] for each in empty),
+        "ideal_speedup": results[PAPER]["ideal_speedup"],
+        "projected_speedup": results[PAPER]["speedup"],
+    }
+
+
+def projection_table(projection: dict[int, dict[str, Any]]) -> str:
+    rows = [["contender", "stages", "decode tokens/s", "µs a tick", "speed-up", "ideal"]]
+    for stages, results in projection.items():
+        for label, result in results["contenders"].items():
+            values = result["decode_tokens_per_second"], result["tick_seconds"] * 1e6
+            ratios = result["speedup"], result["ideal_speedup"]
+            rows.append([label, str(stages), *(f"{x or 0:.0f}" for x in values), *(f"{x or 0:.2f}" for x in ratios)])
+    return aligned(rows)

@@ -5,6 +5,7 @@ import platform
 from dataclasses import asdict, replace
 from importlib.util import find_spec
 from itertools import islice
+from math import inf
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -12,12 +13,14 @@ from typing import Any
 import torch
 
 from spd.comm.store import torchrun_place
-from spd.configs.schema import Config, SpeculationConfig
+from spd.configs.schema import BenchConfig, Config, SpeculationConfig
 from spd.engine.bench.bandwidth import read_bandwidth
 from spd.engine.bench.contenders import READS, Contender, default_contenders
 from spd.engine.bench.figures import LOOP_LENGTH, Rounds, compare, outputs, share_in_loops
-from spd.engine.bench.projection import project, tick_cost
-from spd.engine.bench.show import aligned, plot, table
+from spd.engine.bench.host import host_costs, host_table
+from spd.engine.bench.projection import given_timings, project, projection_table
+from spd.engine.bench.show import plot, table
+from spd.engine.bench.tape import Tape
 from spd.engine.bench.trial import Trial
 from spd.engine.core.totals import REPORT_VERSION
 from spd.engine.jobs.answers import load_checker
@@ -38,21 +41,41 @@ log = logging.getLogger(__name__)
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 DEFAULT_SAMPLING = {"temperature": 0.0, "max_tokens": 256, "seed": 0}
-PAPER = "spd/width:1"  # the contender whose speed-up `bench.project` projects
 PLOT_TYPES = (".png", ".svg", ".pdf")
 
 
 def bench(config: Config) -> int:
     if config.pipeline.stages is None and config.pipeline.layers is None:
-        config = replace(config, pipeline=replace(config.pipeline, stages=2))
+        config = replace(config, pipeline=replace(config.pipeline, stages=4 if config.bench.host else 2))
     settings, device = config.bench, torch.device(choose_device(config))
     spec = describe_model(Source.of_model(config.model, config.revision).read_json("config.json"))
-    labels = dict.fromkeys(settings.contenders or default_contenders(config.speculation.method, spec))
+    labels = dict.fromkeys(settings.contenders or default_contenders(config, spec))
     contenders = [Contender.parse(label, spec) for label in labels]
     _check(config, contenders, spec)
-    sets, sampling = _read_sets(config), DEFAULT_SAMPLING | params.checked(config.sampling)
+    machine = torch.cuda.get_device_name() if device.type == "cuda" else f"{platform.machine()}, {usable_cores()} cores"
+    sampling = DEFAULT_SAMPLING | params.checked(config.sampling)
+    report: dict[str, Any] = {
+        "version": REPORT_VERSION,
+        "machine": machine,
+        "settings": asdict(config) | {"sampling": sampling},
+    }
+    if settings.host:
+        report["host"] = costs = host_costs(_record(config, contenders), settings.rounds)
+        print(f"The host's work, with a device and other ranks that take no time.\n{host_table(costs)}")
+    elif settings.stage_ms is None:
+        report |= _measure(config, contenders, sampling)
+    if settings.project:
+        save_report(config, report)  # what has been measured is kept, whatever becomes of the simulation
+        report["projection"] = _project(config, contenders)
+    save_report(config, report)
+    if settings.plot:
+        plot(report["contenders"], f"{config.model} on {machine}", Path(settings.plot))
+    return 0
 
-    rounds: dict[str, Rounds] = {label: [] for label in labels}
+
+def _measure(config: Config, contenders: list[Contender], sampling: dict[str, Any]) -> dict[str, Any]:
+    settings, device, sets = config.bench, torch.device(choose_device(config)), _read_sets(config)
+    rounds: dict[str, Rounds] = {contender.label: [] for contender in contenders}
     readings: dict[int, list[float]] = {}  # memory bandwidth readings, by thread count
     for number in range(settings.rounds):
         share = slice(None) if settings.repeat else slice(number, None, settings.rounds)
@@ -71,14 +94,9 @@ def bench(config: Config) -> int:
     bandwidth = {threads: median(each) for threads, each in sorted(readings.items())}
     results = compare(contenders, rounds, bandwidth, settings.repeat)
     report = {
-        "version": REPORT_VERSION,
-        "machine": torch.cuda.get_device_name()
-        if device.type == "cuda"
-        else f"{platform.machine()}, {usable_cores()} cores",
         "bandwidth_gb_per_second": {threads: each / 1e9 for threads, each in bandwidth.items()},
         "share_in_loops": share_in_loops(outputs(rounds[contenders[0].label])),
         "contenders": results,
-        "settings": asdict(config) | {"sampling": sampling},
     }
     print(table(results))
     speeds = ", ".join(
@@ -88,12 +106,7 @@ def bench(config: Config) -> int:
     print(f"\nMemory reads at {speeds}.")
     print(f"{report['share_in_loops']:.1%} of the tokens lie in a repeated {LOOP_LENGTH}-gram of their own output.")
     _warn_of_other_texts(contenders, results)
-    save_report(config, report)
-    if settings.project:
-        save_report(config, report | {"projection": _project(config, spec, results)})
-    if settings.plot:
-        plot(results, f"{config.model} on {report['machine']}", Path(settings.plot))
-    return 0
+    return report
 
 
 def _check(config: Config, contenders: list[Contender], spec: ModelSpec) -> None:
@@ -107,10 +120,7 @@ def _check(config: Config, contenders: list[Contender], spec: ModelSpec) -> None
         raise InputError(f"bench.plot={settings.plot} must end in one of: {', '.join(PLOT_TYPES)}.")
     if settings.plot and find_spec("matplotlib") is None:
         raise InputError("bench.plot needs matplotlib. Install it with pip install '.[plot]'.")
-    if settings.project and not {"none", PAPER} <= {each.label for each in ours}:
-        raise InputError(f"bench.project starts from the contenders none and {PAPER}. Add them to bench.contenders.")
-    if not all(2 <= stages <= spec.num_layers for stages in settings.project or ()):
-        raise InputError(f"bench.project takes stage counts from 2 to the model's {spec.num_layers} layers.")
+    _check_simulation(settings, contenders, spec)
     check_paths(config)
     load_checker(config.checker)
     for key, value in asdict(config.speculation).items():
@@ -120,6 +130,30 @@ def _check(config: Config, contenders: list[Contender], spec: ModelSpec) -> None
     for contender in ours:
         own = contender.config(config)
         make_plan(own, None, contender.baseline(own))
+
+
+def _check_simulation(settings: BenchConfig, contenders: list[Contender], spec: ModelSpec) -> None:
+    if not all(1 <= stages <= spec.num_layers for stages in settings.project or ()):
+        raise InputError(f"bench.project takes stage counts from 1 to the model's {spec.num_layers} layers.")
+    if not all(0 <= (each or 0) < inf for each in (settings.stage_ms, settings.draft_ms)):
+        raise InputError("bench.stage_ms and bench.draft_ms are milliseconds, from 0 up.")
+    if settings.stage_ms is not None and not settings.project:
+        raise InputError("bench.stage_ms is the time of a simulated stage. Name the stage counts: bench.project=[4,8].")
+    if settings.draft_ms is not None and settings.stage_ms is None:
+        raise InputError("bench.draft_ms needs bench.stage_ms. Leave both out to simulate the times measured here.")
+    if settings.host and (settings.project or settings.plot):
+        raise InputError("bench.host cannot be combined with bench.project or bench.plot. Run them one at a time.")
+    if settings.stage_ms is not None and settings.plot:
+        raise InputError("bench.plot draws measured speeds, and bench.stage_ms only simulates. Leave one of them out.")
+    peers = [each.label for each in contenders if each.method not in READS]
+    pinned = [each.label for each in contenders if "stages" in each.options] if settings.project else []
+    # Where speeds are also measured, the other contenders take part only in that.
+    nothing_else = settings.host or settings.stage_ms is not None or len({*peers, *pinned}) == len(contenders)
+    if (settings.host or settings.project) and nothing_else and (peers or pinned):
+        raise InputError(
+            f"The contender {[*peers, *pinned][0]} cannot be simulated. Only spd's own can, and bench.project sets "
+            "their stages. Change bench.contenders."
+        )
 
 
 def _read_sets(config: Config) -> dict[str, list[Line]]:
@@ -148,23 +182,26 @@ def _warn_of_other_texts(contenders: list[Contender], results: dict[str, Any]) -
             )  # fmt: skip
 
 
-def _project(config: Config, spec: ModelSpec, results: dict[str, Any]) -> dict[int, Any]:
-    plan, method = make_plan(Contender.parse(PAPER, spec).config(config), None)
-    timed, projection = len(plan.split), {}
-    rows = [["stages", "empty tick µs", "driver's part", "ideal", "projected", "measured"]]
-    for stages in config.bench.project or ():
-        cost = tick_cost(stages if plan.device == "cpu" else min(stages, torch.cuda.device_count()), plan.device)
-        overhead = cost["driver_seconds"]
-        whole = 1 / results["none"]["decode_tokens_per_second"] - timed * overhead
-        speedups = project(spec, stages, results[PAPER]["acceptance"], whole, method.stored_parameters, overhead)
-        projection[stages] = cost | speedups
-        rows.append(
-            [
-                str(stages),
-                *(f"{seconds * 1e6:.0f}" for seconds in cost.values()),
-                *(f"{each:.2f}" for each in speedups.values()),
-                f"{results[PAPER]['speedup']:.2f}" if stages == timed else "",
-            ]
-        )
-    print(f"\nA projection, not a measurement: {PAPER} against none, on one device per stage.\n{aligned(rows)}")
+def _record(config: Config, contenders: list[Contender], stages: int | None = None) -> dict[str, Tape]:
+    """Runs each contender once for real. `stages` overrides the count of those that do not name their own."""
+    sets, sampling, settings = _read_sets(config), DEFAULT_SAMPLING | params.checked(config.sampling), config.bench
+    if stages:
+        config = replace(config, pipeline=replace(config.pipeline, stages=stages, layers=None))
+    tapes = {}
+    for contender in contenders:
+        layout = contender.config(config).pipeline
+        given = given_timings(settings, layout.stages or len(layout.layers or ()), layout.dedicated_head)
+        measured = stages and settings.stage_ms is None
+        tapes[contender.label] = Tape(Trial(config, contender, sets, sampling), None if measured else given)
+        log.info("recorded %s", contender.label)
+    return tapes
+
+
+def _project(config: Config, contenders: list[Contender]) -> dict[int, Any]:
+    settings = config.bench
+    ours = [each for each in contenders if each.method in READS and "stages" not in each.options]
+    projection = {stages: project(_record(config, ours, stages), settings.rounds) for stages in settings.project or ()}
+    times = "the times measured here" if settings.stage_ms is None else f"{settings.stage_ms} ms"
+    print(f"\nA simulation, not a measurement: one device per stage, and stages that take {times}.")
+    print(projection_table(projection))
     return projection

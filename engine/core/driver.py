@@ -9,8 +9,9 @@ The driver also runs the last stage, unless `pipeline.dedicated_head` gives it a
 
 import time
 from collections import deque
-from collections.abc import Container
+from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import repeat
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ from spd.engine.core.totals import Totals
 from spd.engine.core.verification import Verification
 from spd.engine.planning.topology import Topology, packet_message
 from spd.engine.requests.request import Request, Sequence
+from spd.speculation.choosing import TokenChooser
 from spd.speculation.policies.base import Policy
 from spd.speculation.readback import Readback
 from spd.speculation.tree import Tree
@@ -40,12 +42,22 @@ class Driver:
     step: Step
 
     def __post_init__(self) -> None:
+        topology, stage, target, policy = self.topology, self.stage, self.target, self.policy
         self.totals = Totals()
         # On a CPU, reading the target's tokens costs no device sync. The driver can therefore read them before it
         # drafts, and skip the sequences whose drafts are about to be dropped.
-        self.verdict_first = self.target.backend.device.type == "cpu" and self.policy.wants_verdicts
-        self.drafter = self.policy.drafter  # kept here because the policy may swap in a no-op drafter for a while
-        self._sampler = self.target.backend.sampler
+        self.reads_freely = target.backend.device.type == "cpu"
+        self.drafter = policy.drafter  # kept here because the policy may swap in a no-op drafter for a while
+        self._tapping = [(rank, count) for rank, count in enumerate(topology.tap_count[: topology.driver]) if count]
+        # Whether the last worker's final hidden states come as one of its taps, and not after them.
+        self._ends_in_tap = topology.driver > 0 and topology.to_driver[-1] == topology.tap_count[topology.driver - 1]
+        # The target's hidden states after its last layer. A dedicated head receives them here.
+        self.final = stage.runner.buffers.output if stage else target.activations(1, policy.max_rows).zero_()
+        best = self.drafter.ranked or (0 if policy.review else None)
+        most_rows = min(policy.max_rows, self.scheduler.max_batch * self.scheduler.lookahead)
+        self.chooser = TokenChooser(
+            target.backend, self.final, target.lm_head, target.spec.vocab_size, most_rows, best=best
+        )
         self.ticks = 0
         # During a tick, entry i is the packet that stage i runs, or None if that stage is idle.
         self._in_flight: deque[InFlightPacket | None] = deque([None] * (self.topology.stages - 1))
@@ -54,69 +66,83 @@ class Driver:
     def has_packets_in_flight(self) -> bool:
         return any(self._in_flight)
 
-    @torch.inference_mode()
     def tick(self) -> list[Request]:
         """Sends one packet, drafts, and verifies the oldest packet. Returns the requests that finished."""
+        with torch.inference_mode():
+            return self._tick()
+
+    def _tick(self) -> list[Request]:
         start = time.perf_counter()
+        scheduler = self.scheduler
         with self.step:
-            sent = self.scheduler.next_packet()
+            sent = scheduler.next_packet()
         self._in_flight.appendleft(sent)
         if sent:
-            self.drafter.sent(sent.rows)
             if self.topology.driver:
                 self.transport.post(0, packet_message(sent.packet))
-        # This set holds False if any running sequence awaits its first token, and True if any is decoding.
-        started = {sequence.generated > 0 for sequence in self.scheduler.running}
+            self.drafter.sent(sent.rows)
+        prefilling = bool(scheduler.unstarted)
+        decoding = len(scheduler.running) > len(scheduler.unstarted)
 
         # With or without a dedicated head, the drafter runs while the workers do, and sees only the hidden states that
         # existed when the tick began.
         readback = Readback()
         if self.stage is None:
-            self._draft(readback)
-        hidden = self._collect(ticks_ago=1 if self.stage else 0)
+            with self.step:
+                self._draft(readback)
+        hidden = self._collect(ticks_ago=1 if self.stage else 0) if self.topology.driver else None
         oldest = self._in_flight.pop()
-        verification = Verification(oldest, self.policy)
-        levels = self._verify(oldest, verification, hidden, readback) if oldest else None
-        if self.stage and self.verdict_first:
-            readback.fetch()
-            self._draft(readback, verification.missed())
-        elif self.stage:
-            self._draft(readback)
         with self.step:
-            if oldest and levels is not None:
-                self._deliver_taps(self.topology.stages - 1, oldest, levels)
+            verification = Verification(oldest, self.policy)
+            levels = self._verify(oldest, verification, hidden, readback) if oldest else None
+            if self.stage and self.reads_freely and self.policy.wants_verdicts:
+                readback.fetch()
+                self._draft(readback, verification.missed())
+            elif self.stage:
+                self._draft(readback)
+            if oldest and levels is not None and (count := self.topology.tap_count[-1]):
+                taps = levels if count == levels.shape[0] else levels[:count]
+                self.policy.drafter.observe(oldest.rows, self.topology.first_tap[-1], taps)
             readback.fetch()
             gained = verification.commit(self.ticks)
 
-        if started == {True}:
+        if prefilling:
+            scheduler.unstarted.difference_update(gained)
+        elif decoding:
             self.policy.record(sent.packet.size if sent else 0, len(gained), verification.accepted)
-        self.totals.add_tick(time.perf_counter() - start, False in started, True in started, len(gained))
-        finished = self._retire(gained)
+        self.totals.add_tick(time.perf_counter() - start, prefilling, decoding, len(gained))
         self.ticks += 1
-        return finished
+        ended = [sequence for sequence in gained if sequence.finish_reason]
+        return self._retire(ended) if ended else []
 
     def _collect(self, ticks_ago: int) -> Tensor | None:
         """Receives the workers' outputs from `ticks_ago` ticks back, and passes their taps to the drafter.
 
-        Returns the last worker's hidden states for the oldest packet, or None if there is no such packet or worker.
+        Returns the last worker's hidden states for the oldest packet, or None if there is no such packet.
         """
-        arrivals = [
-            (rank, sent, self.target.activations(count, sent.packet.size))
-            for rank, count in enumerate(self.topology.to_driver)
-            if count and (sent := self._in_flight[rank + ticks_ago])
-        ]
-        self.transport.exchange(receives=[(rank, levels) for rank, _, levels in arrivals])
-        for rank, sent, levels in arrivals:
-            self._deliver_taps(rank, sent, levels)
-        return arrivals[-1][2][-1] if self._in_flight[-1] and arrivals else None
+        drafter, first_taps = self.policy.drafter, self.topology.first_tap
+        receives: list[tuple[int, Tensor]] = []
+        unobserved = []
+        for rank, count in self._tapping:
+            if sent := self._in_flight[rank + ticks_ago]:
+                if (places := drafter.landing(sent.rows, first_taps[rank], count)) is None:
+                    features = self.target.activations(count, sent.packet.size)
+                    unobserved.append((sent.rows, first_taps[rank], features))
+                    places = features.unbind()
+                receives += zip(repeat(rank), places)
+        oldest = self._in_flight[-1]
+        if oldest and not self._ends_in_tap:
+            size = oldest.packet.size
+            place = self.stage.runner.input(size) if self.stage else self.final[0, :size]
+            receives.append((self.topology.driver - 1, place))
+        self.transport.exchange(receives=receives)
+        for arrival in unobserved:
+            drafter.observe(*arrival)
+        return receives[-1][1] if oldest else None
 
-    def _deliver_taps(self, stage: int, sent: InFlightPacket, levels: Tensor) -> None:
-        if count := self.topology.tap_count[stage]:
-            self.policy.drafter.observe(sent.rows, self.topology.first_tap[stage], levels[:count])
-
-    def _draft(self, readback: Readback, missed: Container[Tree] = ()) -> None:
-        with self.step:
-            self.policy.beside([tree for tree in self.scheduler.running.values() if tree not in missed], readback)
+    def _draft(self, readback: Readback, missed: Collection[Tree] = ()) -> None:
+        trees = self.scheduler.running.values()
+        self.policy.beside([tree for tree in trees if tree not in missed] if missed else [*trees], readback)
 
     def _verify(
         self, sent: InFlightPacket, verification: Verification, hidden: Tensor | None, readback: Readback
@@ -125,29 +151,26 @@ class Driver:
 
         Returns that stage's output as [levels, rows, hidden], or None if the stage did not run here.
         """
-        levels = None
-        with self.step:
-            if self.stage and verification.stale:
-                self.stage.skip(sent.packet)
-            elif self.stage:
-                source = self.policy.extra_rows
-                extra = source.extra_rows(verification.nodes, len(self.scheduler.running)) if source else None
-                levels = self.stage(sent.packet, hidden, extra)
-                hidden = levels[-1]
-            if indices := verification.indices:
-                assert hidden is not None
-                if indices != list(range(sent.packet.size)):
-                    hidden = hidden[self.target.backend.upload(indices)]
-                verification.queue(self.target.lm_head(hidden), self._sampler, readback)
+        if self.stage is None:
+            if self._ends_in_tap and hidden is not None:
+                self.final[0, : sent.packet.size] = hidden
+            verification.queue(self.final, self.chooser, readback)
+            return None
+        if verification.stale:
+            self.stage.skip(sent.packet)
+            return None
+        source = self.policy.extra_rows
+        extra = source.extra_rows(verification.nodes, len(self.scheduler.running)) if source else None
+        levels = self.stage(sent.packet, hidden, extra)
+        verification.queue(levels, self.chooser, readback)
         return levels
 
-    def _retire(self, gained: list[Sequence]) -> list[Request]:
+    def _retire(self, ended: list[Sequence]) -> list[Request]:
         finished = []
-        for sequence in dict.fromkeys(gained):
-            if sequence.finish_reason:
-                self.scheduler.release(sequence)
-                sequence.request.unfinished -= 1
-                if not sequence.request.unfinished:
-                    finished.append(sequence.request)
-                    self.totals.add_request(sequence.request)
+        for sequence in dict.fromkeys(ended):
+            self.scheduler.release(sequence)
+            sequence.request.unfinished -= 1
+            if not sequence.request.unfinished:
+                finished.append(sequence.request)
+                self.totals.add_request(sequence.request)
         return finished

@@ -3,7 +3,6 @@
 from collections import deque
 from dataclasses import dataclass
 from math import ceil
-from typing import NamedTuple
 
 from spd.engine.core.block_manager import BlockManager
 from spd.engine.requests.request import Sequence
@@ -15,30 +14,19 @@ DEEPEST = 256  # the most positions that a draft tree may span, its root include
 LEAST_CHUNK = 32  # in tokens; a smaller prefill chunk is not worth the cost of reading the weights
 
 
-class SequenceRows(NamedTuple):
-    """One sequence's rows in a packet: first the prompt positions in `prefill`, and then its tree's nodes."""
-
-    sequence: Sequence
-    tree: Tree
-    prefill: range
-    first_row: int
-
-    @property
-    def live(self) -> bool:
-        """False once the sequence has finished, or was aborted or pre-empted, after these rows were sent."""
-        return self.sequence.tree is self.tree
+# One sequence's rows in a packet: (sequence, its tree, the prompt positions in the packet, the first row number). The
+# prompt's rows come first, and then those of the tree's nodes.
+SequenceRows = tuple[Sequence, Tree, range, int]
+NO_POSITIONS = range(0)
 
 
-@dataclass
+@dataclass(slots=True)
 class InFlightPacket:
     """The driver's record of a packet that has been sent and not yet verified."""
 
     packet: Packet
     rows: slice  # the numbers that identify its rows among all rows in flight
     parts: list[SequenceRows]
-
-    def carries(self, node: Node) -> bool:
-        return self.rows.start <= node.row < self.rows.stop
 
 
 def row_numbers(stages: int, max_rows: int) -> int:
@@ -60,16 +48,20 @@ class Scheduler:
     def __init__(self, size: CacheSize, block_size: int, policy: Policy) -> None:
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, Tree] = {}
+        self.unstarted: set[Sequence] = set()  # the running sequences that await their first token
+        self._prefilling: dict[Sequence, range] = {}  # the positions that running sequences have yet to send
         self.max_batch = size.states - 1
         self.blocks = BlockManager(size, block_size)
         self._policy = policy
         self._stages = policy.stages
         self._max_rows = policy.max_rows
-        self._lookahead = size.lookahead
+        self.lookahead = size.lookahead
         self._packets = 0
 
     def release(self, sequence: Sequence) -> None:
         tree = self.running.pop(sequence)
+        self.unstarted.discard(sequence)
+        self._prefilling.pop(sequence, None)
         self._policy.release(tree)
         self.blocks.free(tree)
         sequence.tree = None
@@ -92,11 +84,13 @@ class Scheduler:
         """
         policy = self._policy
         picked = self._pick_roots()
-        nodes = {tree: [tree.root] for tree in picked}
-        prefills = self._prefill_chunks(self._max_rows - policy.rows_for(len(picked)))
+        if self.waiting:
+            self._admit()
+        prefills = self._prefill_chunks(self._max_rows - policy.rows_for(len(picked))) if self._prefilling else {}
         if policy.drafts:
             for sequence, tree in self.running.items():
                 self._make_room_for_drafts(sequence, tree)
+        nodes = {tree: [tree.root] for tree in picked}
         rows = len(picked) + sum(map(len, prefills.values()))
         for tree, node in policy.grow([*self.running.values()], picked, rows):
             nodes.setdefault(tree, []).append(node)
@@ -104,29 +98,34 @@ class Scheduler:
 
     def _pick_roots(self) -> list[Tree]:
         """Picks the trees that send their root, the last committed token. Pre-empts if a root finds no free block."""
-        ready = {tree: sequence for sequence, tree in self.running.items() if not sequence.unsent and not tree.root.row}
-        picked = self._policy.pick(list(ready), len(self.running))
+        running, prefilling, block_size = self.running, self._prefilling, self.blocks.block_size
+        ready = [tree for sequence, tree in running.items() if not tree.root.row and sequence not in prefilling]
+        picked = self._policy.pick(ready, len(running))
+        preempted = set()
         for tree in picked:
-            while ready[tree].tree and not self.blocks.extend(tree, tree.root.position):
-                youngest = next(reversed(self.running))
-                self.release(youngest)
-                self.waiting.appendleft(youngest)
-                youngest.preemptions += 1
-        return [tree for tree in picked if ready[tree].tree]
+            while len(tree.blocks) * block_size <= tree.root.position and tree not in preempted:
+                if not self.blocks.extend(tree, tree.root.position):
+                    youngest = next(reversed(running))
+                    preempted.add(running[youngest])
+                    self.release(youngest)
+                    self.waiting.appendleft(youngest)
+                    youngest.preemptions += 1
+        return [tree for tree in picked if tree not in preempted] if preempted else picked
 
     def _prefill_chunks(self, room: int) -> dict[Tree, range]:
-        chunks = {}
-        self._admit()
-        unsent = sum(len(sequence.unsent) for sequence in self.running)
-        if unsent and len(self.running) == 1:
+        if len(self.running) == 1:
             # A lone prompt is split into a chunk per stage, so that all stages can work on it at once.
             (alone,) = self.running
             per_stage = ceil(len(alone.tokens) / self._stages)
             room = min(room, max(LEAST_CHUNK, per_stage))
-        for sequence, tree in self.running.items():
-            if sequence.unsent and room:
-                chunks[tree], sequence.unsent = sequence.unsent[:room], sequence.unsent[room:]
-                room -= len(chunks[tree])
+        chunks = {}
+        for sequence, unsent in list(self._prefilling.items()):
+            if room:
+                chunks[self.running[sequence]] = chunk = unsent[:room]
+                self._prefilling[sequence] = unsent[room:]
+                room -= len(chunk)
+                if chunk == unsent:
+                    del self._prefilling[sequence]
         return chunks
 
     def _admit(self) -> None:
@@ -134,11 +133,13 @@ class Scheduler:
         while self.waiting and self.blocks.can_allocate(len(self.waiting[0].tokens), reserve=len(self.running)):
             sequence = self.waiting.popleft()
             sequence.tree = self.running[sequence] = self.blocks.allocate(sequence.tokens, sequence.sampler)
-            sequence.unsent = range(len(sequence.tokens))
+            self._prefilling[sequence] = range(len(sequence.tokens))
+            if not sequence.has_started:
+                self.unstarted.add(sequence)
 
     def _make_room_for_drafts(self, sequence: Sequence, tree: Tree) -> None:
         blocks = self.blocks
-        wanted = min(sequence.request.max_length, tree.root.position + min(self._lookahead, DEEPEST)) - 1
+        wanted = min(sequence.request.max_length, tree.root.position + min(self.lookahead, DEEPEST)) - 1
         if len(blocks.free_blocks) > len(self.running):
             blocks.extend(tree, wanted)
         tree.last_position = min(wanted, len(tree.blocks) * blocks.block_size - 1) if tree.decoding else 0
@@ -147,20 +148,26 @@ class Scheduler:
         builder, parts = PacketBuilder(), []
         first_row = 1 + self._packets % (self._stages + 2) * self._max_rows
         self._packets += 1
-        for move in self.blocks.take_moves():
-            builder.add_move(*move)
+        if self.blocks.spares.moves:
+            for move in self.blocks.take_moves():
+                builder.add_move(*move)
+        add_row = builder.add_row
         for sequence, tree in self.running.items():
-            if tree not in nodes and tree not in prefills:
+            own, prefill = nodes.get(tree), NO_POSITIONS
+            if tree in prefills:
+                prefill = prefills[tree]
+                if tree.root.position in prefill:  # the last prefill token is sent as the root, since it needs logits
+                    prefill, own = prefill[:-1], [tree.root]
+            elif own is None:
                 continue
-            prefill = prefills.get(tree, range(0))
-            own = nodes.get(tree, [])
-            if tree.root.position in prefill:  # the last prefill token is sent as the root, since it needs logits
-                prefill, own = prefill[:-1], [tree.root]
-            parts.append(SequenceRows(sequence, tree, prefill, first_row + builder.size))
+            parts.append((sequence, tree, prefill, first_row + builder.size))
             builder.begin_segment(tree.blocks, tree.state, len(tree.tokens))
             for position in prefill:
-                builder.add_row(tree.tokens[position], position, tree.home(position))
-            for node in own:
+                add_row(tree.tokens[position], position, tree.home(position))
+            for node in own or ():
                 node.row = first_row + builder.size
-                builder.add_row(node.token, node.position, tree.slot(node), tree.tail(node))
+                if node.spare:
+                    add_row(node.token, node.position, node.spare, tree.tail(node))
+                else:
+                    add_row(node.token, node.position, tree.home(node.position))
         return InFlightPacket(builder.build(), slice(first_row, first_row + builder.size), parts)

@@ -1,17 +1,20 @@
 """Samples the target's tokens for the packet that has left the last stage, and accepts the drafts that match."""
 
+from collections.abc import Callable
 from math import exp
+from typing import Any
 
-import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from spd.engine.core.scheduler import InFlightPacket, SequenceRows
 from spd.engine.requests.request import Sequence
-from spd.speculation.acceptance import next_tokens
+from spd.speculation.acceptance import by_ratio
+from spd.speculation.choosing import BEST, LOGPROB, PROBE_LOGPROB, TOKEN, Pick, TokenChooser
 from spd.speculation.policies.base import Policy, Verdict
 from spd.speculation.readback import Readback
-from spd.speculation.tree import Guess, Node, Tree
-from spd.stages.backends.sampler import SamplerKernels
+from spd.speculation.sampling import Draw
+from spd.speculation.tree import Node, Tree, as_guesses, path_tokens
 
 
 class Verification:
@@ -24,17 +27,38 @@ class Verification:
         self._drafter, self._review = policy.drafter, policy.review
         self.accepted = 0
         self._parts: list[SequenceRows] = []
-        self._rows: list[tuple[Sequence, Tree, Node]] = []
-        self.indices: list[int] = []  # the packet's rows that need logits
-        for part in sent.parts if sent else ():
+        self._picks: list[Pick] = []  # one for each row that needs logits
+        self._places: dict[Node, int] = {}  # each such row's node, and its index in `_picks` and `_results`
+        self._results: list[list[float]] = []  # the columns are those of `TokenChooser`
+        self._logprobs: int | None = None  # the most alternatives that any of the sequences asks for
+        self._has_proposals = False
+        if sent:
+            self._list_rows(sent)
+
+    def _list_rows(self, sent: InFlightPacket) -> None:
+        first, stop = sent.rows.start, sent.rows.stop
+        picks, places = self._picks, self._places
+        for part in sent.parts:
+            sequence, tree, prefill, _ = part
+            if sequence.tree is not tree:  # it has finished, or was aborted or pre-empted, since these rows were sent
+                continue
             # A node is verified only after its ancestors, so a packet has nodes to verify only if it carries the tree's
             # root. Prefill chunks are kept too, because the drafter needs their rows.
-            if sent and part.live and (part.prefill or sent.carries(part.tree.root)):
-                nodes = list(filter(sent.carries, part.tree.nodes()))
-                self._parts.append(part)
-                self._rows += [(part.sequence, part.tree, node) for node in nodes]
-                self.indices += [node.row - sent.rows.start for node in nodes]
-        self._verdicts = {node: Verdict() for _, _, node in self._rows}
+            if not first <= tree.root.row < stop:
+                self._parts += [part] if prefill else []
+                continue
+            self._parts.append(part)
+            if sequence.logprobs is not None:
+                self._logprobs = max(self._logprobs or 0, sequence.request.settings["logprobs"])
+            nodes = [tree.root]
+            for node in nodes:  # The list grows by each node's children.
+                draft = 0
+                if node.children:
+                    nodes += [child for child in node.children.values() if first <= child.row < stop]
+                    draft = next(iter(node.children)) if self._review else 0
+                    self._has_proposals |= node.proposal is not None
+                places[node] = len(picks)
+                picks.append((tree.sampler, node.position + 1, node.row - first, draft))
 
     @property
     def stale(self) -> bool:
@@ -43,57 +67,80 @@ class Verification:
 
     @property
     def nodes(self) -> list[tuple[Tree, Node]]:
-        return [(tree, node) for _, tree, node in self._rows]
+        trees = {id(tree.sampler): tree for _, tree, _, _ in self._parts}
+        return [(trees[id(pick[0])], node) for node, pick in zip(self._places, self._picks, strict=True)]
 
-    def queue(self, logits: Tensor, kernels: SamplerKernels, readback: Readback) -> None:
-        nodes = [node for _, _, node in self._rows]
-        proposals = {row: node.proposal for row, node in enumerate(nodes) if node.proposal and node.children}
-        tokens = next_tokens(logits, [tree.draw_after(node) for _, tree, node in self._rows], proposals, kernels)
-        readback.later(tokens, self._receive_tokens)
-        asked = [
-            sequence.request.settings["logprobs"] for sequence, _, _ in self._rows if sequence.logprobs is not None
-        ]
-        if asked or self._drafter.ranked or self._review:
-            best, total = kernels.likeliest(logits, min(max([self._drafter.ranked, *asked]), logits.shape[1]))
-            logprobs = logits.gather(1, torch.cat([tokens[:, None], best], 1)).double() - total
-            readback.later(torch.cat([logprobs, best.double()], 1), self._receive_logprobs)
-            if self._review:
-                self._review.queue(self.nodes, logits, total, readback)
+    def queue(self, levels: Tensor, chooser: TokenChooser, readback: Readback) -> None:
+        """`levels[-1]` holds the packet's hidden states after the last layer."""
+        if self._picks:
+            nodes = list(self._places)
+            rule = self._ratio_rule(chooser) if self._has_proposals else None
+            chooser.queue(
+                levels, self._picks, lambda i: path_tokens(nodes[i]), readback, self._receive, self._logprobs, rule
+            )
 
-    def _receive_tokens(self, tokens: list[float]) -> None:
-        for verdict, token in zip(self._verdicts.values(), tokens, strict=True):
-            verdict.token = int(token)
+    def _ratio_rule(self, chooser: TokenChooser) -> Callable[[Tensor, Tensor], Tensor]:
+        def rule(logits: Tensor, tokens: Tensor) -> Tensor:
+            for node, row in self._places.items():
+                if node.proposal and node.children:
+                    draw = Draw(self._picks[row][0], node.position + 1)
+                    tokens[row : row + 1] = by_ratio(logits[row : row + 1], draw, node.proposal, chooser.kernels)
+            return tokens
 
-    def _receive_logprobs(self, rows: list[list[float]]) -> None:
-        for verdict, (chosen, *rest) in zip(self._verdicts.values(), rows, strict=True):
-            count = len(rest) // 2
-            verdict.logprob, verdict.best = chosen, list(zip(map(int, rest[count:]), rest[:count], strict=True))
+        return rule
+
+    def _receive(self, results: NDArray[Any]) -> None:
+        self._results = results[: len(self._picks)].tolist()
 
     def missed(self) -> set[Tree]:
         """Returns the trees in which no draft matches the target's next token. Call it after the host sync."""
-        roots = ((tree, node) for _, tree, node in self._rows if node is tree.root)
-        return {tree for tree, root in roots if self._verdicts[root].token not in root.children}
+        places = ((tree, self._places.get(tree.root)) for _, tree, _, _ in self._parts)
+        return {tree for tree, i in places if i is not None and self._results[i][TOKEN] not in tree.root.children}
 
     def commit(self, tick: int) -> list[Sequence]:
         """Appends the verified tokens to their sequences. Returns each sequence once per token that it gained."""
         gained = []
-        if self._review:
-            self._review.revise(self.nodes, self._verdicts)
+        places, results, drafter = self._places, self._results, self._drafter
+        overruled = self._revise() if self._review else ()
+        ranked = BEST + 2 * drafter.ranked
         for sequence, tree, prefill, first_row in self._parts:
-            tree.finished += zip(prefill, range(first_row, first_row + len(prefill)), strict=True)
-            sequence.passes += sequence.generated > 0 and tree.root in self._verdicts
-            while not sequence.finish_reason and (verdict := self._verdicts.get(tree.root)):
-                tree.finished.append((tree.root.position, tree.root.row))
-                self._drafter.learn(tree, verdict.token, [Guess(t, exp(value)) for t, value in verdict.best])
-                sequence.drafted += bool(tree.root.children)
-                if tree.commit(verdict.token):
+            if prefill:
+                tree.finished += zip(prefill, range(first_row, first_row + len(prefill)), strict=True)
+            root = tree.root
+            sequence.passes += sequence.has_started and root in places
+            while root in places and not sequence.finish_reason:
+                result = results[places[root]]
+                token = int(result[TOKEN])
+                tree.finished.append((root.position, root.row))
+                best = []
+                if ranked > BEST:
+                    best = as_guesses(map(int, result[BEST:ranked:2]), map(exp, result[BEST + 1 : ranked : 2]))
+                drafter.learn(tree, token, best)
+                if root.children:
+                    sequence.drafted += 1
+                if tree.commit(token):
                     sequence.accepted += 1
                     self.accepted += 1
-                    sequence.kept_mismatches += verdict.overruled
+                    sequence.kept_mismatches += root in overruled
                 if sequence.logprobs is not None:
-                    best = verdict.best[: sequence.request.settings["logprobs"]]
-                    top = [{"token_id": token, "logprob": value} for token, value in best]
-                    sequence.logprobs.append({"token_id": verdict.token, "logprob": verdict.logprob, "top": top})
+                    sequence.logprobs.append(_logprobs_entry(result, sequence.request.settings["logprobs"]))
                 sequence.committed(tick)
                 gained.append(sequence)
+                root = tree.root
         return gained
+
+    def _revise(self) -> set[Node]:
+        """Lets the policy's review change the results. Returns the nodes after which it has replaced the token."""
+        assert self._review
+        pairs = list(zip(self._places, self._results, strict=True))
+        verdicts = {node: Verdict(int(row[TOKEN]), row[LOGPROB], row[PROBE_LOGPROB]) for node, row in pairs}
+        self._review.revise(self.nodes, verdicts)
+        for node, row in pairs:
+            row[TOKEN], row[LOGPROB] = verdicts[node].token, verdicts[node].logprob
+        return {node for node, verdict in verdicts.items() if verdict.overruled}
+
+
+def _logprobs_entry(result: list[float], alternatives: int) -> dict[str, Any]:
+    best = result[BEST : BEST + 2 * alternatives]
+    top = [{"token_id": int(token), "logprob": value} for token, value in zip(best[::2], best[1::2], strict=True)]
+    return {"token_id": int(result[TOKEN]), "logprob": result[LOGPROB], "top": top}

@@ -26,29 +26,33 @@ class Worker:
 
     def serve(self) -> Iterator[Any]:
         """Runs packets until the driver sends STOP, and yields each value that the driver shares with all ranks."""
-        while True:
-            message = self.transport.take(self.rank - 1 if self.rank else self.topology.driver)
-            if self.rank + 1 < self.topology.driver:
-                self.transport.post(self.rank + 1, message)
-            if message == STOP:
-                return
-            content = read_message(message)
-            if isinstance(content, Packet):
-                self._run(content)
-            else:
+        while (content := self.step_once()) is not STOP:
+            if not isinstance(content, Packet):
                 yield content
 
-    @torch.inference_mode()
+    def step_once(self) -> Any:
+        """Takes one message and passes it on. Returns its content, after running it if it is a packet."""
+        message = self.transport.take(self.rank - 1 if self.rank else self.topology.driver)
+        if self.rank + 1 < self.topology.driver:
+            self.transport.post(self.rank + 1, message)
+        if message == STOP:
+            return STOP
+        content = read_message(message)
+        if isinstance(content, Packet):
+            with torch.inference_mode():
+                self._run(content)
+        return content
+
     def _run(self, packet: Packet) -> None:
         hidden = None
         if self.rank:
-            hidden = self.target.activations(packet.size)
+            hidden = self.stage.runner.input(packet.size)
             self.transport.exchange(receives=[(self.rank - 1, hidden)])
         with self.step:
             levels = self.stage(packet, hidden)
         sends: list[tuple[int, Tensor]] = []
         if self.rank + 1 < self.topology.driver:
             sends.append((self.rank + 1, levels[-1]))
-        if count := self.topology.to_driver[self.rank]:
-            sends.append((self.topology.driver, levels[:count]))
+        # Each level is a transfer of its own, so that the driver can receive it where it is needed.
+        sends += [(self.topology.driver, levels[index]) for index in range(self.topology.to_driver[self.rank])]
         self.transport.exchange(sends=sends)

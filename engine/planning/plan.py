@@ -14,17 +14,29 @@ from spd.engine.planning.split import choose_split
 from spd.engine.requests.text import Tokenizer
 from spd.speculation.method import Method, MethodMaker, MethodSetup
 from spd.speculation.registry import choose_method
+from spd.speculation.timings import Timings
 from spd.stages.backends import native
 from spd.stages.backends.choice import choose_kernels
 from spd.stages.errors import InputError
 from spd.stages.families import describe_model
 from spd.stages.loading.source import Source
+from spd.stages.packet import CacheSize
 from spd.stages.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 
 DTYPES = ("bfloat16", "float16", "float32", "float64")
 MAX_ROWS = {"cpu": 96, "cuda": 512}
+
+
+@dataclass
+class Simulation:
+    """Puts a device that computes nothing in the real one's place, for a benchmark."""
+
+    timings: Timings | None  # how long its work takes; None is no time at all
+    blocking: bool  # whether the host waits for each piece of work, as on a CPU
+    size: CacheSize  # It needs no memory, so it can have the real device's sizes.
+    block_size: int
 
 
 @dataclass
@@ -43,6 +55,9 @@ class Plan:
     trace: bool
     transport: str
     random_weights: bool = False
+    timed: bool = False  # whether the ranks time their work after loading
+    tunes_split: bool = False  # whether those times may change the split of the next load
+    simulation: Simulation | None = None
 
     @property
     def ranks(self) -> int:
@@ -57,6 +72,10 @@ class Plan:
 
     @classmethod
     def from_json(cls, raw: dict[str, Any]) -> "Plan":
+        if simulation := raw["simulation"]:
+            timings = simulation["timings"] and Timings(**simulation["timings"])
+            size = CacheSize(**simulation["size"])
+            raw = raw | {"simulation": Simulation(**simulation | {"timings": timings, "size": size})}
         return replace(cls(**raw), source=Source(**raw["source"]), spec=ModelSpec(**raw["spec"]))
 
 

@@ -10,8 +10,6 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from spd.stages.packet import Packet
 from spd.stages.partition import layer_ranges
 from spd.stages.stage import output_levels
@@ -21,7 +19,7 @@ _PACKET, _VALUE = b"pack", b"json"
 
 
 def packet_message(packet: Packet) -> bytes:
-    return _PACKET + packet.data.tobytes()
+    return _PACKET + packet.raw
 
 
 def value_message(value: Any) -> bytes:
@@ -31,7 +29,7 @@ def value_message(value: Any) -> bytes:
 def read_message(message: bytes) -> Any:
     """Decodes a message into a Packet or a JSON value, such as one that the driver shares with every rank."""
     if message.startswith(_PACKET):
-        return Packet(np.frombuffer(message, np.int32, offset=len(_PACKET)))
+        return Packet(message[len(_PACKET) :])
     return json.loads(message[len(_VALUE) :])
 
 

@@ -92,13 +92,13 @@ class Sequence:
         )
         self.stream = TextStream(request.decode, settings["stop"]) if request.decode else None
         self.logprobs: list[dict[str, Any]] | None = None if settings["logprobs"] is None else []
+        self.has_started = False  # whether it has its first token
         self.finish_reason: str | None = None
         self.first_tick = self.ticks = self.drafted = self.accepted = self.preemptions = 0
         self.passes = 0  # the packets that gave this sequence tokens, not counting the one with its first token
         self.kept_mismatches = 0  # the drafts that a lossy method kept although the target chose another token
 
         self.tree: Tree | None = None  # set only while the sequence holds KV cache blocks
-        self.unsent = range(0)  # positions that still wait for prefill
 
     @property
     def generated(self) -> int:
@@ -106,17 +106,18 @@ class Sequence:
 
     def committed(self, tick: int) -> None:
         """Updates the tick count, the text and the finish reason, after a token has been appended to `tokens`."""
-        if self.generated == 1:
-            self.first_tick = tick
+        if not self.has_started:
+            self.has_started, self.first_tick = True, tick
         self.ticks = tick - self.first_tick
-        token = self.tokens[-1]
-        may_stop = len(self.tokens) > self.sampler.first_stop_position
-        if token in self.request.stop_tokens or (self.stream and self.stream.push(token, may_stop)):
+        request, stream, token, length = self.request, self.stream, self.tokens[-1], len(self.tokens)
+        if token in request.stop_tokens or (stream and stream.push(token, length > self.sampler.first_stop_position)):
             self.finish_reason = "stop"
-        elif len(self.tokens) >= self.request.max_length:
+        elif length >= request.max_length:
             self.finish_reason = "length"
-        if self.finish_reason and self.stream:
-            self.stream.close()
+        else:
+            return
+        if stream:
+            stream.close()
 
     def choice(self) -> Choice:
         assert self.finish_reason

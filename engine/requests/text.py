@@ -58,47 +58,72 @@ class Tokenizer:
 
 
 class TextStream:
-    """Detokenises one sequence incrementally, and watches its text for stop strings."""
+    """Detokenises one sequence incrementally, and watches its text for stop strings.
+
+    Without stop strings, nothing is decoded until the text is asked for, so a tick does not wait for the tokenizer.
+    """
 
     def __init__(self, decode: Callable[[Sequence[int]], str], stops: Sequence[str]) -> None:
-        self.text = ""
+        self._text = ""
         self._decode, self._stops = decode, stops
-        # A token's text depends on the token before it, so the window starts with tokens that are already in `text`.
+        self._pending: list[int] = []  # the tokens that have not been decoded yet
+        # A token's text depends on the token before it, so the window starts with tokens that are already in the text.
         self._window: list[int] = []
-        self._done = self._characters = 0  # how many of the window's tokens and characters are already in `text`
+        self._done = self._characters = 0  # how many of the window's tokens and characters are already in the text
         self._taken = 0
         self._closed = False
 
+    @property
+    def text(self) -> str:
+        if pending := self._pending:
+            self._pending = []
+            # A tokenizer may turn a whole run of byte tokens into U+FFFD if one of them is invalid, valid characters
+            # included. Such a text is decoded token by token, so that it does not depend on when it was asked for.
+            decoded = self._decode(self._window + pending)
+            if "\ufffd" in decoded:
+                for token in pending:
+                    self._extend([token], self._decode([*self._window, token]))
+            else:
+                self._extend(pending, decoded)
+        return self._text
+
     def push(self, token: int, may_stop: bool = True) -> bool:
         """Returns whether a stop string has ended the text."""
-        self._window.append(token)
-        decoded = self._decode(self._window)
-        whole = decoded.rstrip("\ufffd")  # a trailing U+FFFD may be an incomplete character, so it is held back
-        old = len(self.text)
-        new = whole[self._characters :]
-        self.text += new
-        self._characters += len(new)
-        if new and whole == decoded:
-            self._window = self._window[self._done :]
-            self._done, self._characters = len(self._window), len(self._decode(self._window))
+        if not self._stops:
+            self._pending.append(token)
+            return False
+        old = len(self._text)
+        self._extend([token], self._decode([*self._window, token]))
         if not may_stop:
             return False
-        starts = {stop: self.text.find(stop, max(0, old - len(stop) + 1)) for stop in self._stops}
+        starts = {stop: self._text.find(stop, max(0, old - len(stop) + 1)) for stop in self._stops}
         found = [(start + len(stop), start) for stop, start in starts.items() if start >= 0]
         if found:
-            self.text, self._closed = self.text[: min(found)[1]], True
+            self._text, self._closed = self._text[: min(found)[1]], True
         return self._closed
 
     def close(self) -> None:
         if not self._closed:
-            self.text += self._decode(self._window)[self._characters :]
+            self._text = self.text + self._decode(self._window)[self._characters :]
             self._closed = True
 
     def take(self) -> str:
         """Returns the text added since the last call, holding back a suffix that could still become a stop string."""
-        end = len(self.text)
+        text = self.text
+        end = len(text)
         for stop in () if self._closed else self._stops:
-            size = next((n for n in range(len(stop) - 1, 0, -1) if self.text.endswith(stop[:n])), 0)
-            end = min(end, len(self.text) - size)
-        piece, self._taken = self.text[self._taken : end], max(end, self._taken)
+            size = next((n for n in range(len(stop) - 1, 0, -1) if text.endswith(stop[:n])), 0)
+            end = min(end, len(text) - size)
+        piece, self._taken = text[self._taken : end], max(end, self._taken)
         return piece
+
+    def _extend(self, tokens: list[int], decoded: str) -> None:
+        """Appends the tokens to the window, which then decodes to `decoded`."""
+        self._window += tokens
+        whole = decoded.rstrip("\ufffd")  # a trailing U+FFFD may be an incomplete character, so it is held back
+        new = whole[self._characters :]
+        self._text += new
+        self._characters += len(new)
+        if new and whole == decoded:
+            self._window = self._window[self._done :]
+            self._done, self._characters = len(self._window), len(self._decode(self._window))

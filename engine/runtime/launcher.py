@@ -7,6 +7,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Any
 
 from spd.engine.core.worker import Worker
 from spd.engine.planning.memory import FreeMemory
@@ -22,6 +23,7 @@ class Launcher(ABC):
     started_ranks: int | None = None  # the number of ranks, if it was fixed before planning
     # Whether every rank runs the user's script. If so, all get the driver's results and stay connected until `close`.
     runs_script_everywhere = False
+    may_spawn = False  # whether a SpawnLauncher takes over if the plan wants a process for each rank
 
     @abstractmethod
     def connect(self, plan: Plan | None) -> list[Rank]:
@@ -36,6 +38,10 @@ class Launcher(ABC):
 
     def barrier(self) -> None:  # noqa: B027
         """Returns when every process has called it."""
+
+    def gather(self, own: list[Any]) -> list[Any]:
+        """Takes a JSON value for each of this process's ranks, and returns every rank's, in pipeline order."""
+        return own
 
     def start(self, workers: list[Worker]) -> None:  # noqa: B027
         """Starts this process's workers in the background. A worker that the calling thread runs is left alone."""

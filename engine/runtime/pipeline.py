@@ -20,12 +20,15 @@ from spd.engine.planning.memory import FreeMemory, fit_cache, size_cache, warn_o
 from spd.engine.planning.plan import Plan, make_plan
 from spd.engine.planning.topology import STOP, read_message, value_message
 from spd.engine.requests.prompts import RequestMaker, request_maker
+from spd.engine.runtime import tuning
 from spd.engine.runtime.launcher import Launcher
 from spd.engine.runtime.processes import SpawnLauncher, TorchrunLauncher
 from spd.engine.runtime.rank import Rank
+from spd.engine.runtime.simulation import attach_clock
 from spd.engine.runtime.threads import ThreadLauncher
 from spd.engine.runtime.trace import Trace, write_trace
 from spd.speculation.method import Method, MethodMaker
+from spd.speculation.timings import Timings
 from spd.stages.packet import CacheSize
 
 log = logging.getLogger(__name__)
@@ -42,6 +45,7 @@ class Pipeline:
     rank: Rank  # the rank that the calling thread runs
     method: Method  # `method` and `driver` are set only in the driver's process
     driver: Driver
+    timings: Timings  # set only in the driver's process, and only if the plan is `timed`
 
     def __init__(
         self,
@@ -72,6 +76,7 @@ class Pipeline:
             self.is_driver = self.launcher.is_driver
             if self.is_driver:
                 self.plan, self.method = make_plan(config, self.launcher.started_ranks, method)
+                tuning.prepare(config, self.plan, self.method)
 
     def __enter__(self) -> Self:
         return self
@@ -114,7 +119,7 @@ class Pipeline:
         with self.guard():
             maker = self.maker if self.is_driver else None  # a bad tokenizer is refused before the weights load
             layout = self.config.pipeline
-            if isinstance(self.launcher, ThreadLauncher) and self.plan.ranks > 1 and layout.transport != "local":
+            if self.launcher.may_spawn and self.plan.ranks > 1 and layout.transport != "local":
                 self.launcher = SpawnLauncher(self.plan, layout.timeout, self._disposable)
             loops = self._load_ranks(self.launcher.connect(self.plan if self.is_driver else None))
             self._traces = [Trace(loop) for loop in loops if self.plan.trace]
@@ -134,7 +139,12 @@ class Pipeline:
         measures = self.rank.measures
         method = self.method if self.is_driver else None
 
+        memories: list[FreeMemory] = []  # on the driver: what was free before loading, for each rank
+
         def estimate(free: list[FreeMemory]) -> CacheSize:
+            memories.extend(free)
+            if self.plan.simulation:
+                return self.plan.simulation.size
             return size_cache(self.config, self.plan, self.method, free, ceiling=measures)
 
         def fit(free: list[FreeMemory]) -> CacheSize:
@@ -151,6 +161,15 @@ class Pipeline:
             for rank, loop in zip(ranks, loops, strict=True):
                 rank.resize(loop, self.size)
             launcher.barrier()
+        if self.plan.timed:
+            curves = launcher.gather([rank.time(loop) for rank, loop in zip(ranks, loops, strict=True)])
+            if isinstance(driver := loops[-1], Driver):
+                self.timings = tuning.assemble(self.rank, curves, memories)
+                self.method.tune(driver.policy, self.timings, self.plan.spec)
+                tuning.remember_split(self.config, self.plan, self.method, self.timings, memories)
+        if (simulation := self.plan.simulation) and simulation.timings:
+            for rank, loop in zip(ranks, loops, strict=True):
+                attach_clock(loop, rank.place.rank, simulation.timings, simulation.blocking)
         return loops
 
     def _take_charge(self, driver: Driver, maker: RequestMaker) -> None:
@@ -163,6 +182,8 @@ class Pipeline:
         self.kernels = driver.target.backend.name
         self.transport = driver.transport.name
 
+        if plan.simulation:
+            return
         warn_of_short_context(plan, self.size)
         layout = f"layers {plan.split}"
         if plan.dedicated_head:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -38,8 +39,8 @@ class ProcessLauncher(Launcher):
 
     def agree(self, own: list[FreeMemory], decide: Callable[[list[FreeMemory]], CacheSize]) -> CacheSize:
         group = self.group
-        gathered = [FreeMemory(**each) for each in group.gather(asdict(own[0]))]
-        size = asdict(decide(gathered[group.first :] + gathered[: group.first])) if self.is_driver else None
+        gathered = [FreeMemory(**each) for each in self.gather([asdict(own[0])])]
+        size = asdict(decide(gathered)) if self.is_driver else None
         return CacheSize(**group.share(f"size/{next(self._agreements)}", size))
 
     def loaded(self) -> None:
@@ -62,6 +63,10 @@ class ProcessLauncher(Launcher):
 
     def barrier(self) -> None:
         self.group.gather("here")
+
+    def gather(self, own: list[Any]) -> list[Any]:
+        values, first = self.group.gather(own[0]), self.group.first
+        return values[first:] + values[:first]
 
     def unloaded(self) -> None:
         self.group.part()

@@ -14,8 +14,12 @@ from spd.engine.planning.memory import FreeMemory, free_memory, usable_cores
 from spd.engine.planning.plan import Plan
 from spd.engine.planning.topology import Topology
 from spd.engine.runtime import rehearsal
+from spd.engine.runtime.timing import time_rank
 from spd.speculation.method import DriverContext, Method
+from spd.speculation.timings import Curve
 from spd.stages.backends.choice import make_backend
+from spd.stages.backends.interface import Backend
+from spd.stages.backends.simulated import SimulatedBackend
 from spd.stages.errors import InputError
 from spd.stages.loading.loader import Target
 from spd.stages.loading.random_weights import RandomWeights
@@ -73,9 +77,17 @@ class Rank:
         if isinstance(loop, Driver):
             loop.scheduler = Scheduler(size, backend.block_size, loop.policy)
 
+    def time(self, loop: Worker | Driver) -> dict[str, Curve]:
+        self.enter()
+        return time_rank(loop, self.plan.max_rows)
+
     def _target(self) -> Target:
         plan = self.plan
-        backend = make_backend(plan.kernels, self.device, getattr(torch, plan.dtype), plan.graphs)
+        backend: Backend
+        if plan.simulation:
+            backend = SimulatedBackend(plan.simulation.block_size)
+        else:
+            backend = make_backend(plan.kernels, self.device, getattr(torch, plan.dtype), plan.graphs)
         if self.measures:
             backend.block_limit = 1  # the caches have one block until `resize` is called
         weights = RandomWeights(self.device) if plan.random_weights else Checkpoint(plan.source)

@@ -12,9 +12,9 @@ import torch
 from spd.engine.core.driver import Driver
 from spd.engine.core.worker import Worker
 from spd.engine.requests.params import MOST_LOGPROBS
-from spd.speculation.acceptance import next_tokens
 from spd.speculation.method import Method
-from spd.speculation.sampling import Draw, Sampler, filtered, perturbed
+from spd.speculation.readback import Readback
+from spd.speculation.sampling import Draw, Sampler, settings_of
 from spd.stages.packet import CacheSize
 
 MEASURED_DEVICES = ("cuda",)  # on a CPU, pages are allocated only when written, so an estimate is enough
@@ -53,14 +53,14 @@ def _rehearse_sampling(driver: Driver, size: CacheSize, method: Method) -> None:
     rows = min(size.max_rows, in_flight)
     vocabulary = target.spec.vocab_size
     sampler = Sampler(temperature=1.0, top_p=0.9, repetition_penalty=1.1, prompt_tokens=frozenset([0]))
-    draws = [Draw(sampler, 0)] * rows
-    logits = target.lm_head(target.activations(rows).zero_())
+    levels = target.activations(1, rows).zero_()
     held = []  # stands in for the drafter's tensors that stay allocated while the target samples
     if method.name != "none":  # a drafter ranks its guesses under the same filters and noise
-        scores = filtered(logits, draws, kernels)
-        perturbed(scores, draws, torch.arange(vocabulary, device=logits.device), kernels=kernels)
+        settings = settings_of([Draw(sampler, 0)] * rows, levels.device)
+        scores = kernels.filtered(target.lm_head(levels[0]), settings)
+        kernels.perturbed(scores, settings, torch.arange(vocabulary, device=levels.device))
         if method.rule == "ratio":  # each draft in flight keeps the distribution that it came from
             held.append(scores.new_empty(min(in_flight, (driver.topology.stages + 1) * size.max_rows), vocabulary))
         del scores
-    next_tokens(logits, draws, {}, kernels)
-    kernels.likeliest(logits, min(MOST_LOGPROBS, vocabulary))
+    picks = [(sampler, 0, row, 0) for row in range(rows)]
+    driver.chooser.queue(levels, picks, lambda _: (), Readback(), lambda _: None, MOST_LOGPROBS)

@@ -20,6 +20,8 @@ from spd.stages.packet import CacheSize
 class ThreadLauncher(Launcher):
     """The calling thread runs the driver, and each worker gets a thread of its own."""
 
+    may_spawn = True
+
     def __init__(self) -> None:
         self._threads: list[threading.Thread] = []
 

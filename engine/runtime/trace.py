@@ -33,12 +33,13 @@ class Trace:
         self._time(rank.transport, "take", "wait")
         self._time(rank.transport, "exchange", "wait")
         if rank.stage:
-            self._time(rank.stage, "runner", "stage")
+            self._time(rank.stage, "forward", "stage")
         if isinstance(rank, Driver):
             self._time(rank.scheduler, "next_packet", "schedule")
             self._time(rank.drafter, "evaluate", "draft")
-            if hasattr(rank.drafter, "blocks"):
-                self._time(rank.drafter, "blocks", "draft")
+            for method in ("blocks", "queue_blocks"):
+                if hasattr(rank.drafter, method):
+                    self._time(rank.drafter, method, "draft")
             if rank.policy.review:
                 self._time(rank.policy.review, "revise", "arbitrate")
             self._time(rank, "_verify", "verify", lambda _, verification, *__: self._note(verification))

@@ -9,11 +9,15 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 import torch
+from torch import Tensor
 
 from spd.speculation.cospec.checkpoint import StoredArbitrator
 from spd.speculation.draft.model import DraftModel
 from spd.speculation.drafter import Arbiter, Round
+from spd.speculation.readback import Readback
 from spd.speculation.tree import Tree
+from spd.stages.backends.row_runner import RowRunner
+from spd.stages.backends.sampler import LINE, SamplingRow, Settings
 from spd.stages.loading.loader import Target
 from spd.stages.packet import CacheSize, PacketBuilder
 
@@ -26,12 +30,15 @@ class Arbitrator:
     def __init__(self, stored: StoredArbitrator, draft: Target, size: CacheSize, max_rows: int) -> None:
         self._backend, self._context = draft.backend, draft.spec.context
         model = Target(draft.backend, draft.spec, stored.merged_into(draft.weights))
-        size = replace(size, max_rows=2 * max_rows)  # The arbitrator's block has two rows for each row of a round.
+        # A packet has up to `max_rows` newly committed tokens, and the blocks have two rows for each row of a round.
+        size = replace(size, max_rows=3 * max_rows, graph_rows=3 * size.graph_rows)
         self._model = DraftModel(model, size, max_rows)
         self._separator = stored.config.separator
         weight, bias = stored.tensors["head.weight"], stored.tensors["head.bias"]
         self._head = draft.backend.linear([weight], 1, draft.spec.hidden_size, norm=model.final_norm, bias=bias)
         self._slots = size.spare_slots(draft.backend.block_size)
+        source = self._model.stage.runner.buffers.output
+        self._score = RowRunner(draft.backend, source, self._compute, [None], max_rows)
 
     def chances(self, rounds: Sequence[Round]) -> list[list[float]]:
         """Returns the probability of keeping each draft, or 0 if the round exceeds the arbitrator's context."""
@@ -44,16 +51,24 @@ class Arbitrator:
         self._model.release(tree)
 
     def _read(self, rounds: Sequence[Round]) -> list[list[float]]:
-        self._model.catch_up([each.tree for each in rounds])
-        builder, wanted = PacketBuilder(), list[int]()
-        for tree, drafts, choices, _ in rounds:
+        """Runs the newly committed tokens and the blocks as one packet."""
+        builder, lines, slots = PacketBuilder(), [], self._slots
+        unread = self._model.unread([each.tree for each in rounds])
+        for (tree, drafts, choices, _), positions in zip(rounds, unread, strict=True):
+            self._model.add_committed(builder, tree, positions)
             tokens = list(map(self._model.known, appended(self._separator, drafts, choices)))
-            wanted += range(builder.size + 1, builder.size + 1 + len(drafts))
-            builder.begin_segment(tree.blocks, tree.state, 0)
-            builder.add_block(tokens, len(tree.tokens), self._slots[builder.size : builder.size + len(tokens)])
-        hidden = self._model.stage(builder.build(), None)[-1][self._backend.upload(wanted)]
-        chances = iter(torch.sigmoid(self._head(hidden)[:, 0].double()).tolist())
+            lines += [LINE.pack(*SamplingRow(hidden_row=builder.size + 1 + index)) for index in range(len(drafts))]
+            builder.add_block(tokens, len(tree.tokens), slots[: len(tokens)])
+            slots = slots[len(tokens) :]
+        levels, readback, received = self._model.stage(builder.build(), None), Readback(), list[float]()
+        scores = self._score(levels, lines, None)
+        readback.download(self._backend.downloads, scores, lambda values: received.extend(values.tolist()))
+        readback.fetch()
+        chances = iter(received)
         return [list(islice(chances, len(each.drafts))) for each in rounds]
+
+    def _compute(self, hidden: Tensor, settings: Settings, variant: None) -> Tensor:
+        return torch.sigmoid(self._head(hidden)[:, 0].double())
 
 
 @dataclass

@@ -8,6 +8,7 @@ from spd.speculation.drafter import BlockDrafter, Drafter
 from spd.speculation.method import DriverContext, Method, MethodSetup
 from spd.speculation.policies.base import Policy
 from spd.speculation.policies.rounds import Rounds, round_width
+from spd.speculation.timings import Timings, at
 from spd.stages.errors import InputError
 from spd.stages.families import describe_model
 from spd.stages.loading.loader import Target
@@ -68,6 +69,9 @@ class DraftMethod(Method):
     @property
     def models(self) -> list[ModelSpec]:
         return [self.spec]
+
+    def drafting_seconds(self, timings: Timings) -> float:
+        return (self.widest - 1) * at(timings.draft_pass, 1)
 
     @property
     def parameters_per_tick(self) -> int:

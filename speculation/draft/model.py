@@ -14,9 +14,13 @@ from spd.stages.stage import Stage
 class DraftModel:
     """The draft model's KV cache has the same slots as the target's, so one block table serves both models."""
 
-    def __init__(self, model: Target, size: CacheSize, max_rows: int) -> None:
-        self.model, self._max_rows = model, max_rows
-        self.stage = Stage(model, range(model.spec.num_layers), (), size)
+    def __init__(self, model: Target, size: CacheSize, max_rows: int, feed: Tensor | None = None) -> None:
+        """`feed` holds the tokens that were chosen after the last pass, on the device. Only `step` needs it."""
+        self.model, self._max_rows, self._feed = model, max_rows, feed
+        embedding = model.embedding  # This loads it, which must not happen while a graph is recorded.
+        self.stage = Stage(
+            model, range(model.spec.num_layers), (), size, lambda ids: embedding.rows(self._resolve(ids))
+        )
         # For each tree, what the KV cache holds: the number of committed tokens, and the drafts that follow them.
         self._held: dict[Tree, tuple[int, list[int]]] = {}
 
@@ -27,33 +31,49 @@ class DraftModel:
         """
         return token if token < self.model.spec.vocab_size else 0
 
-    def catch_up(self, trees: Sequence[Tree]) -> Tensor:
-        """Runs each tree's newly committed tokens. Returns the hidden states of the roots: [trees, hidden]."""
-        builder = PacketBuilder()
-        roots = list[int]()
-        outputs = []
-        for tree in trees:
-            unread = range(self._first_unread(tree), len(tree.tokens))
-            self._held[tree] = len(tree.tokens), []
-            while unread:
-                room = self._max_rows - builder.size
-                self._add(builder, tree, unread[0], tree.tokens[unread.start : unread.start + room])
-                unread = unread[room:]
-                if not unread:
-                    roots.append(builder.size - 1)
-                if builder.size == self._max_rows or (tree is trees[-1] and not unread):
-                    outputs.append(self.stage(builder.build(), None)[-1][self.model.backend.upload(roots)])
-                    builder, roots = PacketBuilder(), []
-        return torch.cat(outputs)
+    def catch_up(self, trees: Sequence[Tree]) -> tuple[Tensor, list[int]]:
+        """Runs each tree's newly committed tokens. Returns the stage's output, and the roots' rows in it."""
+        builder, roots = PacketBuilder(), []
+        for tree, positions in zip(trees, self.unread(trees), strict=True):
+            self.add_committed(builder, tree, positions)
+            roots.append(builder.size - 1)
+        return self.stage(builder.build(), None), roots
 
-    def step(self, trees: Sequence[Tree], tokens: Sequence[int]) -> Tensor:
-        """Runs one more draft token for each tree. Returns their hidden states: [trees, hidden]."""
+    def unread(self, trees: Sequence[Tree]) -> list[range]:
+        """Returns the positions that each tree has yet to run. The caller must run them next, as one packet.
+
+        They include each root, and are at most `max_rows` in all, because any more are run here first.
+        """
+        unread = [range(self._first_unread(tree), len(tree.tokens)) for tree in trees]
+        self._held |= {tree: (len(tree.tokens), []) for tree in trees}
+        while (excess := sum(map(len, unread)) - self._max_rows) > 0:
+            builder, room = PacketBuilder(), min(excess, self._max_rows)
+            for index, tree in enumerate(trees):
+                if chunk := unread[index][:-1][: room - builder.size]:
+                    self.add_committed(builder, tree, chunk)
+                    unread[index] = unread[index][len(chunk) :]
+            self.stage(builder.build(), None)
+        return unread
+
+    def add_committed(self, builder: PacketBuilder, tree: Tree, positions: range) -> None:
+        builder.begin_segment(tree.blocks, tree.state, len(tree.tokens))
+        for position in positions:
+            builder.add_row(self.known(tree.tokens[position]), position, tree.home(position))
+
+    def step(self, trees: Sequence[Tree], depth: int, places: Sequence[int]) -> Tensor:
+        """Runs each tree's draft number `depth`, which lies at its place in `feed`. Returns the stage's output.
+
+        Call `has_read` with each of these drafts once it has reached the host.
+        """
         builder = PacketBuilder()
-        for tree, token in zip(trees, tokens, strict=True):
-            committed, drafts = self._held[tree]
-            self._add(builder, tree, committed + len(drafts), [token])
-            drafts.append(token)
-        return self.stage(builder.build(), None)[-1]
+        for tree, place in zip(trees, places, strict=True):
+            position = len(tree.tokens) + depth
+            builder.begin_segment(tree.blocks, tree.state, len(tree.tokens))
+            builder.add_row(-1 - place, position, tree.home(position))
+        return self.stage(builder.build(), None)
+
+    def has_read(self, tree: Tree, draft: int) -> None:
+        self._held[tree][1].append(draft)
 
     def release(self, tree: Tree) -> None:
         self._held.pop(tree, None)
@@ -70,7 +90,9 @@ class DraftModel:
             position += 1
         return min(position, tree.root.position)
 
-    def _add(self, builder: PacketBuilder, tree: Tree, first: int, tokens: Sequence[int]) -> None:
-        builder.begin_segment(tree.blocks, tree.state, len(tree.tokens))
-        for position, token in enumerate(tokens, first):
-            builder.add_row(self.known(token), position, tree.home(position))
+    def _resolve(self, tokens: Tensor) -> Tensor:
+        """Replaces each negative token, -1 - i, with entry i of `feed`."""
+        if self._feed is None:
+            return tokens
+        fed = self._feed[(-1 - tokens).clamp(min=0)].clamp(max=self.model.spec.vocab_size - 1)
+        return torch.where(tokens < 0, fed, tokens)

@@ -15,12 +15,13 @@ from spd.speculation.lookup.confidence import Evidence, load_prior, situation
 from spd.speculation.lookup.matches import LONGEST, TextIndex
 from spd.speculation.lookup.ngrams import RANKED, NgramCache
 from spd.speculation.readback import Readback
-from spd.speculation.tree import Guess, Node, Tree
+from spd.speculation.tree import Guess, Node, Tree, path_tokens
 
-# When the running hit rate of the head's first guess falls below LEAST_HIT_RATE for a sequence, the head skips that
-# sequence for REST_TOKENS tokens. The rate then restarts from RETRY_HIT_RATE.
+# When the running hit rate of the head's first guess falls too low for a sequence, the head skips that sequence for
+# REST_TOKENS tokens. The rate then restarts RETRY_MARGIN above the limit. The limit follows from the head's measured
+# time, but is at least LEAST_HIT_RATE, about what the lookup reaches alone.
 LEAST_HIT_RATE = 0.25
-RETRY_HIT_RATE = 0.3
+RETRY_MARGIN = 0.05
 SMOOTHING = 1 / 32
 REST_TOKENS = 128
 
@@ -31,7 +32,7 @@ class Notes:
 
     index: Any  # A TextIndex, or its native twin.
     prompt_length: int
-    hit_rate: float = 0.4
+    hit_rate: float
     rests_until: int = 0  # The head is not run for this sequence until its root reaches this position.
 
 
@@ -43,11 +44,14 @@ class MergingDrafter(Drafter, ABC):
     def __init__(self, head: Drafter | None = None, may_rest: bool = False) -> None:
         self.head = head or Drafter()
         self.taps = self.head.taps
-        self._may_rest = may_rest
+        self._least_hit_rate = LEAST_HIT_RATE if may_rest else 0.0
         self._notes: dict[Tree, Notes] = {}
 
     def sent(self, rows: slice) -> None:
         self.head.sent(rows)
+
+    def landing(self, rows: slice, first_tap: int, count: int) -> Sequence[Tensor] | None:
+        return self.head.landing(rows, first_tap, count)
 
     def observe(self, rows: slice, first_tap: int, features: Tensor) -> None:
         self.head.observe(rows, first_tap, features)
@@ -64,19 +68,27 @@ class MergingDrafter(Drafter, ABC):
     def learn(self, tree: Tree, token: int, best: list[Guess]) -> None:
         root, notes = tree.root, self._notes.get(tree) or self._begin(tree)
         self._learn(tree, notes, token, best)
-        if self._may_rest and root.head_guesses:
+        if self._least_hit_rate and root.head_guesses:
             notes.hit_rate += SMOOTHING * ((root.head_guesses[0].token == token) - notes.hit_rate)
-            if notes.hit_rate < LEAST_HIT_RATE:
-                notes.hit_rate = RETRY_HIT_RATE
+            if notes.hit_rate < self._least_hit_rate:
+                notes.hit_rate = self._least_hit_rate + RETRY_MARGIN
                 notes.rests_until = root.position + REST_TOKENS
 
     def release(self, tree: Tree) -> None:
         self.head.release(tree)
         self._notes.pop(tree, None)
 
+    def idle_pass(self, rows: int) -> None:
+        self.head.idle_pass(rows)
+
+    def require_hit_rate(self, rate: float) -> None:
+        self._least_hit_rate = max(LEAST_HIT_RATE, rate)
+
     def _begin(self, tree: Tree) -> Notes:
-        prompt_length = len(tree.tokens) - tree.sampler.generated.total()
-        self._notes[tree] = Notes(self._index(tree, prompt_length), prompt_length)
+        prompt_length = len(tree.tokens) - tree.sampler.generated
+        self._notes[tree] = Notes(
+            self._index(tree, prompt_length), prompt_length, self._least_hit_rate + 3 * RETRY_MARGIN
+        )
         return self._notes[tree]
 
     @abstractmethod
@@ -98,7 +110,7 @@ class LookupDrafter(MergingDrafter):
     def evidence(self, tree: Tree, node: Node, head_guesses: list[Guess] | None) -> tuple[str, Evidence]:
         notes = self._notes.get(tree) or self._begin(tree)
         draw = tree.draw_after(node)
-        ending = [*tree.tokens[-LONGEST:], *(step.token for step in tree.path(node))][-LONGEST:]
+        ending = [*tree.tokens[-LONGEST:], *draw.path][-LONGEST:]
         evidence: Evidence = {}
         features.from_matches(evidence, notes.index.matches(ending), tree.tokens, notes.prompt_length)
         features.from_ngrams(evidence, self._ngrams.recall(ending))
@@ -151,7 +163,7 @@ class BareLookup(Drafter):
         self._indices: dict[Tree, TextIndex] = {}
 
     def guesses(self, tree: Tree, node: Node) -> list[Guess]:
-        ending = [*tree.tokens[-LONGEST:], *(step.token for step in tree.path(node))][-LONGEST:]
+        ending = [*tree.tokens[-LONGEST:], *path_tokens(node)][-LONGEST:]
         matches = self._indices.setdefault(tree, TextIndex(tree.tokens)).matches(ending)
         if not matches:
             return []

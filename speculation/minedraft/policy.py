@@ -30,7 +30,8 @@ class MineDraft(Rounds):
 
     def __init__(self, drafter: Drafter, stages: int, max_rows: int, width: int, extra: int) -> None:
         super().__init__(drafter, stages, max_rows, width)
-        self.groups, self._extra = stages + 1, extra
+        self.groups = stages + 1
+        self._length = width - 1 + extra  # how many drafts a sequence writes, before its group's are trimmed
         self._drafted: dict[Tree, Block] = {}
         self._running = 0
 
@@ -44,7 +45,9 @@ class MineDraft(Rounds):
     def beside(self, running: Sequence[Tree], readback: Readback) -> None:
         super().beside(running, readback)
         group = self._next_group()
-        self._drafted = dict(zip(group, self._draft(group), strict=True))
+        # The blocks reach the host with the tick's verdicts, so drafting adds no sync.
+        blocks = self.drafter.queue_blocks(group, self._length, readback) if group else []
+        self._drafted = dict(zip(group, blocks, strict=True))
 
     def release(self, tree: Tree) -> None:
         super().release(tree)
@@ -54,8 +57,7 @@ class MineDraft(Rounds):
         return self._take(self._share(self._running)) if self._queue else []
 
     def _blocks(self, trees: Sequence[Tree]) -> list[Block]:
-        return [self._drafted.pop(tree) for tree in trees] if self._drafted else self._draft(trees)
-
-    def _draft(self, trees: Sequence[Tree]) -> list[Block]:
-        length = self.width - 1
-        return trimmed(self.drafter.blocks(trees, length + self._extra), length * len(trees)) if trees else []
+        if not trees:
+            return []
+        blocks = list(map(self._drafted.pop, trees)) if self._drafted else self.drafter.blocks(trees, self._length)
+        return trimmed(blocks, (self.width - 1) * len(trees))

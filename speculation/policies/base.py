@@ -2,10 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from math import ceil
-
-from torch import Tensor
 
 from spd.speculation.drafter import Drafter, ExtraRowSource, Wanted
 from spd.speculation.readback import Readback
@@ -16,18 +14,14 @@ from spd.speculation.tree import Node, Tree
 class Verdict:
     """The result of verifying one row: the token that the target chose to follow it."""
 
-    token: int = 0
-    logprob: float = 0.0
+    token: int
+    logprob: float
+    draft_logprob: float  # The target's log-probability of the row's first draft. It means nothing if there is none.
     overruled: bool = False  # True if a `Review` has replaced the target's token with a draft.
-    best: list[tuple[int, float]] = field(default_factory=list)  # The most likely tokens, as (token, logprob).
 
 
 class Review(ABC):
     """A step that may change a packet's verdicts before they are committed. It makes a method lossy."""
-
-    @abstractmethod
-    def queue(self, verified: Wanted, logits: Tensor, logsumexp: Tensor, readback: Readback) -> None:
-        """Queues the device work that `revise` needs. `logits` is [nodes, vocabulary]; `logsumexp` is [nodes, 1]."""
 
     @abstractmethod
     def revise(self, verified: Wanted, verdicts: dict[Node, Verdict]) -> None:

@@ -1,19 +1,12 @@
 """Decides whether a draft is worth a row in the packet, and whether drafting is worth its time at all."""
 
-import time
 from enum import IntEnum
 from math import ceil
 
-import numpy as np
-
-from spd.stages.backends.interface import Backend, Linear
+from spd.speculation.timings import MEASURED_ROWS, Timings, at
 from spd.stages.spec import ModelSpec
 
-MEASURED_ROWS = (1, 2, 4, 8, 32)
-# The lowest price of a row, in tokens. It covers costs that timing the LM head does not show: on a CPU, a row also
-# takes memory bandwidth from the other ranks. Prices from 0.15 to 0.45 did equally well on a CPU. The GPU's price is a
-# guess.
-LEAST_PRICE = {"cpu": 0.25, "cuda": 0.04}
+UNTIMED = [1.0, 1.1, 1.3, 2.0, 8.0]  # The relative times at MEASURED_ROWS until they are measured. They are a CPU's.
 NEARLY_FREE = 1.25  # Rows count as free while the packet takes at most this many times as long as one row.
 # Under load, drafting pauses for PAUSE_TICKS when the share of tokens that come from drafts falls below LEAST_YIELD.
 # The running estimate of that share then restarts from RETRY_YIELD.
@@ -35,32 +28,28 @@ class RowCosts:
     The unit of time is a tick whose packet has one row.
     """
 
-    def __init__(self, relative_times: list[float], spec: ModelSpec, most_rows: int, least_price: float) -> None:
-        self.least_price = least_price
-        times = np.maximum.accumulate(relative_times)
-        slope = (times[-1] - times[-2]) / (MEASURED_ROWS[-1] - MEASURED_ROWS[-2])
-        rows = np.arange(most_rows + 2)
-        costs = np.interp(rows, MEASURED_ROWS, times) + slope * (rows - MEASURED_ROWS[-1]).clip(min=0)
-        self._costs: list[float] = costs.tolist()
+    def __init__(
+        self, relative_times: list[float], spec: ModelSpec, most_rows: int, least_price: float | None = None
+    ) -> None:
+        """No row is priced below `least_price` tokens. Its default is the mean time of the first few rows.
+
+        Without it, a row in a flat stretch of the times would look free, although it brings the next step nearer.
+        """
+        self._costs = [at(relative_times, rows) for rows in range(most_rows + 2)]
+        self.least_price = (at(relative_times, 8) - 1) / 7 if least_price is None else least_price
+        slope = at(relative_times, MEASURED_ROWS[-1] + 1) - at(relative_times, MEASURED_ROWS[-1])
         # Attention is not shared between rows. Each row does two multiply-adds per query dimension and context
         # position, at about half the speed of a matrix product.
         weights = sum(spec.layer_costs)
         attending = spec.num_layers - len(spec.delta_layers)
         self._per_position = slope * 4 * attending * spec.heads * spec.head_dim / weights
-        self.free_rows = int((costs[1:] <= NEARLY_FREE).sum())
+        self.free_rows = sum(cost <= NEARLY_FREE for cost in self._costs[1:])
         self._tokens, self._time = 0.5, 1.0
 
     @classmethod
-    def measure(cls, lm_head: Linear, backend: Backend, spec: ModelSpec, most_rows: int) -> "RowCosts":
-        """Times the LM head as a proxy for the stages, because it is a large matrix that the driver always has."""
-        best = dict.fromkeys(MEASURED_ROWS, float("inf"))
-        for _ in range(4):
-            for rows in MEASURED_ROWS:
-                x = backend.zeros(rows, spec.hidden_size, dtype=backend.activation_dtype)
-                start = time.perf_counter()
-                lm_head(x)[0, 0].item()
-                best[rows] = min(best[rows], time.perf_counter() - start)
-        return cls([best[rows] / best[1] for rows in MEASURED_ROWS], spec, most_rows, LEAST_PRICE[backend.device.type])
+    def of(cls, timings: Timings, passes: int, spec: ModelSpec, most_rows: int) -> "RowCosts":
+        times = [timings.tick_with_head(rows, passes) for rows in MEASURED_ROWS]
+        return cls([seconds / times[0] for seconds in times], spec, most_rows)
 
     def record(self, rows: int, tokens: int) -> None:
         """Updates the running averages with one decoding tick that sent `rows` rows and committed `tokens` tokens."""

@@ -1,7 +1,7 @@
 """Trees that grow in flight: each tick's spare rows go to the paths that are most likely to be accepted."""
 
-import heapq
 from collections.abc import Sequence
+from heapq import heappop, heappush
 from itertools import count
 
 from spd.speculation.drafter import Drafter
@@ -33,10 +33,12 @@ class Growth(Policy):
         self._own = drafter
         self._width = width
         self._siblings = siblings
-        self._passes = passes
-        self._costs = costs
-        self._back_off = BackOff(costs.free_rows, stages) if costs else None
         self._effort = Effort.HEAD
+        self.tune(passes, costs)
+
+    def tune(self, passes: int, costs: RowCosts | None) -> None:
+        self._passes, self._costs = passes, costs
+        self._back_off = BackOff(costs.free_rows, self.stages) if costs else None
         self.wants_verdicts = passes == 0
 
     def pick(self, ready: list[Tree], running: int) -> list[Tree]:
@@ -88,50 +90,67 @@ class Growth(Policy):
     def _unevaluated(self, trees: Sequence[Tree]) -> list[tuple[Tree, Node]]:
         """Returns the nodes that the drafter has not yet guessed after. With a tuned width, it skips unlikely nodes."""
         least = self._costs.least_price if self._costs else 0.0
-        return [
-            (tree, node)
-            for tree in trees
-            for node in tree.nodes()
-            if node.head_guesses is None
-            and node.position < tree.last_position
-            and (node is tree.root or node.reach >= least)
-        ]
+        wanted = []
+        for tree in trees:
+            nodes = [tree.root]
+            for node in nodes:  # The list grows by each node's children.
+                if node.children:
+                    nodes += node.children.values()
+                likely = node.reach >= least or node is tree.root
+                if node.head_guesses is None and node.position < tree.last_position and likely:
+                    wanted.append((tree, node))
+        return wanted
 
     def _choose(self, trees: Sequence[Tree], rows: int) -> list[tuple[Tree, Node]]:
-        # A heap of candidate drafts, most likely path first: (-path probability, tie-breaker, tree, parent, token).
-        offers: list[tuple[float, int, Tree, Node, int]] = []
-        order = count()
+        # A heap of candidate drafts, most likely path first: (-path probability, the parent's number, which breaks
+        # ties, the index among the parent's guesses, tree, parent). It holds only each parent's best unused guess.
+        offers: list[tuple[float, int, int, Tree, Node]] = []
+        numbers = count()
+        guesses_after, siblings = self._own.guesses, self._siblings
         # A root that has not been sent yet takes one of its sequence's rows in this packet.
         room = {tree: self._width - (not tree.root.row) for tree in trees}
 
-        def offer(tree: Tree, node: Node, reach: float) -> None:
+        def offer(tree: Tree, node: Node, number: int, index: int) -> None:
+            """Offers the node's best unused guess from `index` on."""
+            guesses, children = node.guesses or (), node.children
+            for token, probability in guesses[index:] if index else guesses:
+                if token not in children:
+                    return heappush(offers, (-node.reach * probability, number, index, tree, node))
+                index += 1
+            return None
+
+        def visit(tree: Tree, node: Node, reach: float) -> None:
             node.reach = reach
             if node.position >= tree.last_position:
                 return
-            if node.guesses is None:
-                node.guesses = self._own.guesses(tree, node)
-            chances = dict(node.guesses)
-            for token, child in node.children.items():
-                offer(tree, child, reach * chances.get(token, UNLISTED_CHANCE))
-            if self._siblings or not node.children:
-                candidates = node.guesses if self._siblings else node.guesses[:1]
-                for token, probability in candidates:
-                    if token not in node.children:
-                        heapq.heappush(offers, (-reach * probability, next(order), tree, node, token))
+            if (guesses := node.guesses) is None:
+                guesses = node.guesses = guesses_after(tree, node)
+            if node.children:
+                chances = dict(guesses)
+                for token, child in node.children.items():
+                    visit(tree, child, reach * chances.get(token, UNLISTED_CHANCE))
+                if siblings:
+                    offer(tree, node, next(numbers), 0)
+            elif guesses:
+                heappush(offers, (-reach * guesses[0][1], next(numbers), 0, tree, node))
 
         for tree in trees:
             if room[tree]:
-                offer(tree, tree.root, 1.0)
+                visit(tree, tree.root, 1.0)
         drafts: list[tuple[Tree, Node]] = []
-        while offers and rows + len(drafts) < self.max_rows:
-            negated, _, tree, parent, token = heapq.heappop(offers)
-            if self._costs and -negated < self._costs.price(rows + len(drafts), parent.position):
+        while offers and rows < self.max_rows:
+            negated, number, index, tree, parent = heappop(offers)
+            if self._costs and -negated < self._costs.price(rows, parent.position):
                 break
             if room[tree]:
                 room[tree] -= 1
-                draft = tree.add(parent, token)
+                rows += 1
+                assert parent.guesses
+                draft = tree.add(parent, parent.guesses[index][0])
                 draft.reach = -negated
                 drafts.append((tree, draft))
                 if room[tree]:
-                    offer(tree, draft, -negated)
+                    if siblings:
+                        offer(tree, parent, number, index + 1)
+                    visit(tree, draft, -negated)
         return drafts

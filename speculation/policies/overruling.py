@@ -4,13 +4,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
 
-import torch
-from torch import Tensor
-
 from spd.speculation.drafter import Arbiter, Round, Wanted
 from spd.speculation.policies.base import Review, Verdict
-from spd.speculation.readback import Readback
-from spd.speculation.sampling import to_device
 from spd.speculation.tree import Node
 
 
@@ -23,16 +18,6 @@ class Overruling(Review):
 
     arbiter: Arbiter
 
-    def queue(self, verified: Wanted, logits: Tensor, logsumexp: Tensor, readback: Readback) -> None:
-        nodes = [node for _, node in verified]
-        drafts = to_device([[next(iter(node.children), 0)] for node in nodes], torch.int64, logits)
-
-        def receive(logprobs: list[float]) -> None:
-            # For each node, this is the target's log-probability of the draft that follows it.
-            self._next_logprobs = dict(zip(nodes, logprobs, strict=True))
-
-        readback.later((logits.gather(1, drafts).double() - logsumexp)[:, 0], receive)
-
     def revise(self, verified: Wanted, verdicts: dict[Node, Verdict]) -> None:
         rounds, chains = [], []
         for tree, pairs in groupby(verified, itemgetter(0)):
@@ -41,7 +26,7 @@ class Overruling(Review):
             chain = [verdicts[node] for node in nodes[:-1]]
             choices = [verdict.token for verdict in chain]
             if drafts != choices:
-                rounds.append(Round(tree, drafts, choices, [self._next_logprobs[node] for node in nodes[:-1]]))
+                rounds.append(Round(tree, drafts, choices, [verdict.draft_logprob for verdict in chain]))
                 chains.append(chain)
         for each, chain, kept in zip(rounds, chains, self.arbiter.arbitrate(rounds), strict=True):
             for draft, logprob, verdict, keep in zip(each.drafts, each.logprobs, chain, kept, strict=True):

@@ -1,20 +1,24 @@
 """Feeds the head the hidden states that each token in flight has so far, and turns its logits into guesses."""
 
 from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from spd.speculation.acceptance import Proposal
 from spd.speculation.drafter import Drafter, Wanted
+from spd.speculation.ranking import GuessRanker
 from spd.speculation.readback import Readback
-from spd.speculation.sampling import PROPOSAL, TARGET, filtered, perturbed
 from spd.speculation.spd.checkpoint import StoredHead
 from spd.speculation.spd.head import Head
-from spd.speculation.tree import Guess, Node, Tree
+from spd.speculation.tree import Guess, Node, Tree, as_guesses
 from spd.stages.loading.loader import Target
-from spd.stages.packet import CacheSize, PacketBuilder
+from spd.stages.packet import CacheSize, PacketBuilder, as_array
+
+Source = tuple[int, int, int]  # What the head reads for one token: (token, row number, type).
 
 
 class SpdDrafter(Drafter):
@@ -27,20 +31,31 @@ class SpdDrafter(Drafter):
         self.head = Head(stored, target, size, row_numbers + size.states)
         self._kept_rows = row_numbers
         # The type of each row, indexed by row number. Row 0 stands for any row that has not been sent.
-        self._types = np.zeros(row_numbers, np.int64)
-        self._backend, self._vocab_size = target.backend, target.spec.vocab_size
+        self._types = [0] * row_numbers
+        self._vocab_size = target.spec.vocab_size
         # For each tree, the position after the last row that `rest` discarded. The head has no KV entries for such
         # rows, so it treats the sequence as if it began at this position.
         self._origins: dict[Tree, int] = {}
-        self._candidates = min(candidates, len(stored.token_ids))
-        self._ratio_rule = ratio_rule
+        head, in_flight = self.head, (size.states - 1) * size.lookahead
+        source = head.runner.buffers.output
+        self.ranker = GuessRanker(
+            target.backend, source, lambda x, _: head.lm_head(x), head.token_ids, candidates, in_flight, ratio_rule
+        )
+        # Slicing a tensor is slow, and packets take turns with a few ranges of row numbers.
+        self._features = lru_cache(4096)(lambda taps, start, stop: head.features[slice(*taps), start:stop])
+        self._landings = lru_cache(4096)(lambda taps, start, stop: head.features[slice(*taps), start:stop].unbind())
 
     def sent(self, rows: slice) -> None:
-        self._types[rows] = 0
+        self._set_type(rows, 0)
+
+    def landing(self, rows: slice, first_tap: int, count: int) -> Sequence[Tensor]:
+        self._set_type(rows, first_tap + count)
+        return self._landings((first_tap, first_tap + count), rows.start, rows.stop)
 
     def observe(self, rows: slice, first_tap: int, features: Tensor) -> None:
-        self.head.features[rows, first_tap : first_tap + len(features)] = features.transpose(0, 1)
-        self._types[rows] = first_tap + len(features)
+        deepest = first_tap + features.shape[0]
+        self._set_type(rows, deepest)
+        self._features((first_tap, deepest), rows.start, rows.stop).copy_(features)
 
     def guesses(self, tree: Tree, node: Node) -> list[Guess]:
         return node.head_guesses or []
@@ -51,77 +66,91 @@ class SpdDrafter(Drafter):
                 self._origins[tree] = tree.finished[-1][0] + 1
                 tree.finished.clear()
 
+    def idle_pass(self, rows: int) -> None:
+        self.ranker.idle(self.head.runner.idle(rows), rows)
+
     def release(self, tree: Tree) -> None:
         self._origins.pop(tree, None)
 
     def evaluate(self, trees: Sequence[Tree], wanted: Wanted, readback: Readback) -> None:
-        logits = self.logits(trees, wanted)
-        if logits is not None:
-            self._rank(logits, wanted, readback)
-
-    def logits(self, trees: Sequence[Tree], wanted: Wanted) -> Tensor | None:
-        """Runs the head once over the newly finished rows and the paths to the `wanted` nodes.
-
-        Returns [wanted, draft vocabulary], or None if no node is wanted.
-        """
-        paths: dict[Tree, dict[Node, None]] = {tree: {} for tree in trees if tree.finished}
+        """Runs the head once over the newly finished rows and the paths to the `wanted` nodes."""
+        targets: dict[Tree, list[Node]] = {tree: [] for tree in trees if tree.finished}
         for tree, node in wanted:
-            paths.setdefault(tree, {}).update(dict.fromkeys([tree.root, *tree.path(node)]))
-        if not paths:
-            return None
-
+            targets.setdefault(tree, []).append(node)
+        if not targets:
+            return
         builder = PacketBuilder()
-        sources = []
-        kept = []
-        deepest = len(self.taps)
-        index: dict[Node, int] = {}
-        for tree, nodes in paths.items():
+        sources: list[int] = []
+        kept: list[int] = []
+        indices: dict[Node, int] = {}
+        for tree, nodes in targets.items():
             builder.begin_segment(tree.blocks, tree.state, 0)
-            origin = self._origins.get(tree, 0)
-            first = tree.finished[0][0] if tree.finished else tree.root.position
-            parent_type = deepest if first > origin else -1
-            parent = (tree.tokens[first - 1], self._kept_rows + tree.state, parent_type)
+            parent = self._add_finished(tree, builder, sources, kept)
+            self._add_paths(tree, nodes, parent, builder, sources, indices)
+        rows = [indices[node] for _, node in wanted]
+        arrays = {"sources": as_array(sources), "wanted": as_array(rows), "kept": as_array(kept)}
+        levels = self.head.runner.run(builder.build(), arrays)
+        if wanted:
+            picks = [(tree.sampler, node.position + 1, row, 0) for row, (tree, node) in enumerate(wanted)]
+            self.ranker.queue(levels, picks, readback, partial(self._receive, wanted))
+
+    def _set_type(self, rows: slice, value: int) -> None:
+        self._types[rows] = [value] * (rows.stop - rows.start)
+
+    def _add_finished(self, tree: Tree, builder: PacketBuilder, sources: list[int], kept: list[int]) -> Source:
+        """Adds the tree's finished rows, and consumes them. Returns the source of the root's parent."""
+        origin, deepest = self._origins.get(tree, 0), len(self.taps)
+        first = tree.finished[0][0] if tree.finished else tree.root.position
+        parent = tree.tokens[first - 1], self._kept_rows + tree.state, deepest if first > origin else -1
+        if tree.finished:
             for position, row in tree.finished:
                 builder.add_row(0, position - origin, tree.home(position - origin))
-                sources.append(((tree.tokens[position], row, deepest), parent))
-                parent = sources[-1][0]
-            if tree.finished:
-                kept.append((parent[1], self._kept_rows + tree.state))
-                tree.finished.clear()
-            for node in nodes:
-                index[node] = builder.size
-                position = node.position - origin
-                builder.add_row(0, position, node.spare or tree.home(position), tree.tail(node))
-                own = (node.token, node.row, int(self._types[node.row]))
-                sources.append((own, sources[index[node.parent]][0] if node.parent else parent))
+                own = tree.tokens[position], row, deepest
+                sources += own + parent
+                parent = own
+            kept += parent[1], self._kept_rows + tree.state
+            tree.finished.clear()
+        return parent
 
-        arrays = {"sources": np.array(sources), "wanted": np.array([index[node] for _, node in wanted], np.int64)}
-        logits = self.head.run(builder.build(), arrays)
-        if kept:
-            source, target = self._backend.upload(np.array(kept).T)
-            self.head.features[target] = self.head.features[source]
-        return logits[: len(wanted)] if wanted else None
+    def _add_paths(
+        self,
+        tree: Tree,
+        nodes: list[Node],
+        before_root: Source,
+        builder: PacketBuilder,
+        sources: list[int],
+        indices: dict[Node, int],
+    ) -> None:
+        """Adds a row for each of the nodes and their ancestors, parents first, and notes its index in `indices`."""
+        origin, types = self._origins.get(tree, 0), self._types
+        added: dict[Node | None, tuple[Source, tuple[int, ...]]] = {None: (before_root, ())}  # (source, tail)
 
-    def _rank(self, logits: Tensor, wanted: Wanted, readback: Readback) -> None:
-        token_ids = self.head.token_ids
-        draws = [tree.draw_after(node) for tree, node in wanted]
-        kernels = self._backend.sampler
-        scores = logits.to(self._backend.precise_dtype)
-        distributions = None
-        if any(draw.sampler.temperature for draw in draws):
-            scores = filtered(scores, draws, kernels)
-            if self._ratio_rule:
-                distributions = scores.new_zeros(len(scores), self._vocab_size)
-                distributions.index_copy_(1, token_ids, scores.softmax(1))
-            scores = perturbed(scores, draws, token_ids, PROPOSAL if self._ratio_rule else TARGET, kernels)
-        columns, total = kernels.likeliest(scores.to(self._backend.precise_dtype), self._candidates)
-        chances = (scores.gather(1, columns) - total).exp()
+        def add(node: Node) -> tuple[Source, tuple[int, ...]]:
+            parent, tail = added.get(node.parent) or add(node.parent)  # type: ignore[arg-type]
+            position, own = node.position - origin, (node.token, node.row, types[node.row])
+            if node.spare:
+                tail += (node.spare,)
+            indices[node] = builder.size
+            builder.add_row(0, position, node.spare or tree.home(position), tail)
+            sources.extend(own + parent)
+            added[node] = own, tail
+            return own, tail
 
-        def receive(rows: list[list[list[float]]]) -> None:
-            for row, ((tree, node), (tokens, probabilities)) in enumerate(zip(wanted, rows, strict=True)):
-                node.head_guesses = [Guess(int(t), p) for t, p in zip(tokens, probabilities, strict=True) if p]
-                node.guesses = None
-                if distributions is not None and tree.sampler.temperature and node.head_guesses:
-                    node.proposal = Proposal(node.head_guesses[0].token, distributions[row])
+        for node in nodes:
+            if node not in added:
+                add(node)
 
-        readback.later(torch.stack([token_ids[columns].double(), chances.double()], 1), receive)
+    def _receive(self, wanted: Wanted, results: NDArray[Any]) -> None:
+        count, distributions = self.ranker.count, self.ranker.distributions
+        tokens, chances = results[:, : len(wanted)].reshape(2, -1)
+        guesses = as_guesses(tokens.astype(np.int64).tolist(), chances.tolist())
+        for row, (tree, node) in enumerate(wanted):
+            own = guesses[row * count : (row + 1) * count]
+            while own and not own[-1][1]:  # The filters may leave fewer tokens than were asked for.
+                own.pop()
+            node.head_guesses, node.guesses = own, None
+            if distributions is not None and tree.sampler.temperature and own:
+                whole = distributions.new_zeros(self._vocab_size).index_copy_(
+                    0, self.head.token_ids, distributions[row]
+                )
+                node.proposal = Proposal(own[0].token, whole)

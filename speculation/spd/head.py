@@ -10,8 +10,8 @@ from torch import Tensor
 
 from spd.speculation.spd.checkpoint import StoredHead
 from spd.speculation.training.corpus import FEATURE_EPS
-from spd.stages.backends.graphs import Runner
 from spd.stages.backends.interface import Shapes, View
+from spd.stages.backends.runner import Runner
 from spd.stages.layers.dense import Attention, Mlp
 from spd.stages.loading.loader import Loader, Target
 from spd.stages.loading.weights import MemoryWeights
@@ -30,33 +30,34 @@ class Head:
         self._by_type = config.aggregation == "type"
         if self._by_type:
             self._aggregators = [load.linear({f"aggr_projs.{i}": hidden}, (i + 1) * hidden) for i in range(anchors)]
-            self._lm_head = load.linear({"lm_head": vocabulary}, hidden, target.final_norm)
+            self.lm_head = load.linear({"lm_head": vocabulary}, hidden, target.final_norm)
         else:
             self._aggregators = [load.linear({"aggregator": hidden}, 2 * anchors * hidden)]
             rows = map(target.lm_head.rows, self.token_ids.split(256))
-            self._lm_head = backend.linear(rows, vocabulary, hidden, norm=load.norm("norm", hidden))
+            self.lm_head = backend.linear(rows, vocabulary, hidden, norm=load.norm("norm", hidden))
         layers = [load.under(f"spec_layers.{index}") for index in range(config.layers)]
         self._layers = [
             (Attention(layer, index, config.window), Mlp.of_layer(layer)) for index, layer in enumerate(layers)
         ]
         load.weights.require_all_read("")
 
-        self._embedding = target.embedding
+        self._embedding, self._sequences = target.embedding, size.states
         self._anchors = torch.arange(anchors, device=backend.device)[:, None]
-        # The tapped hidden states, indexed by row number. Anchor 0 is not stored, because it is the token's embedding.
-        self.features = backend.zeros(feature_rows, anchors - 1, hidden, dtype=backend.activation_dtype)
+        # The tapped hidden states, by anchor and row number. Anchor 0 is not stored: it is the token's embedding.
+        self.features = backend.zeros(anchors - 1, feature_rows, hidden, dtype=backend.activation_dtype)
         cache = backend.cache(load.spec, config.layers, size.blocks)
         # One pass may include every row in flight, plus the finished rows of one packet.
         most_rows = min(feature_rows, size.max_rows + size.states * size.lookahead)
-        self.run = Runner(backend, cache, size, self._compute, self._shapes, most_rows=most_rows)
+        self.runner = Runner(backend, cache, size, self._compute, self._shapes, hidden, most_rows=most_rows)
 
     def _shapes(self, rows: int) -> Shapes:
         # "sources" holds (token, row number, type) for each row and then for its parent. Type -1 means no parent.
-        return {"sources": (rows, 2, 3), "wanted": (rows,)}
+        # "kept" holds pairs of row numbers. After the pass, the first one's features are copied to the second.
+        return {"sources": (6 * rows,), "wanted": (rows,), "kept": (2 * min(rows, self._sequences),)}
 
     def _aggregate(self, sources: Tensor) -> Tensor:
         tokens, rows, types = (sources[:, :1] if self._by_type else sources).unbind(-1)
-        features = torch.cat([self._embedding.rows(tokens)[:, :, None], self.features[rows]], 2)
+        features = torch.cat([self._embedding.rows(tokens)[:, :, None], self.features.transpose(0, 1)[rows]], 2)
         if self._by_type:
             each = [f(features[:, 0, : i + 1].flatten(1).contiguous()) for i, f in enumerate(self._aggregators)]
             return torch.stack(each, 1).take_along_dim(types[:, :, None], 1)[:, 0]
@@ -64,10 +65,12 @@ class Head:
         return self._aggregators[0](features.masked_fill_(self._anchors > types[..., None, None], 0).flatten(1))
 
     def _compute(self, view: View, inputs: dict[str, Tensor]) -> Tensor:
-        """Returns the logits of the wanted rows: [wanted rows, draft vocabulary]."""
-        x = self._aggregate(inputs["sources"])
+        """Returns what `lm_head` takes for the wanted rows: [1, wanted rows, hidden]."""
+        x = self._aggregate(inputs["sources"].view(-1, 2, 3))
+        if len(kept := inputs["kept"]):
+            self.features[:, kept[1::2]] = self.features[:, kept[::2]]
         for attention, mlp in self._layers[:-1]:
             x = mlp(attention(x, view))
         attention, mlp = self._layers[-1]
         x = attention(x, view)[inputs["wanted"]]
-        return self._lm_head(mlp(x)) if len(x) else x
+        return (mlp(x) if len(x) else x)[None]

@@ -7,10 +7,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from spd.speculation.drafter import MOST_GUESSES, Drafter
 from spd.speculation.method import DriverContext, Method, MethodSetup
+from spd.speculation.policies.base import Policy
 from spd.speculation.registry import count_setting
 from spd.speculation.spd.checkpoint import StoredHead, bundled_head, load_head
 from spd.speculation.spd.drafter import SpdDrafter
+from spd.speculation.timings import Timings
 from spd.stages.errors import InputError
+from spd.stages.spec import ModelSpec
 
 if TYPE_CHECKING:
     from spd.speculation.training.recipe import Recipe
@@ -18,6 +21,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 WIDEST = {"cpu": 6, "cuda": 16}  # The upper limit on the width when it is tuned.
+# About how many times fewer ticks a text takes if the head runs between two packets, and not beside the stages.
+PASS_GAIN = 1.2
 
 
 def find_head(setup: MethodSetup) -> StoredHead | None:
@@ -31,6 +36,7 @@ class SpdMethod(Method):
     reads: ClassVar[tuple[str, ...]] = ("head", "passes", "rule")
 
     head: StoredHead | None = None  # This may be None only in a subclass that has another source of guesses.
+    tunes_passes: bool = False  # If True, `passes` holds only until the head has been timed.
 
     @classmethod
     def from_settings(cls, setup: MethodSetup) -> Method:
@@ -63,6 +69,7 @@ class SpdMethod(Method):
             passes=count_setting(settings, "passes", default=int(pass_pays)),
             rule=settings.rule,
             head=head,
+            tunes_passes=head is not None and settings.width is None and settings.passes is None and not ratio,
         )
 
     @classmethod
@@ -79,6 +86,12 @@ class SpdMethod(Method):
         if self.head is None:
             return Drafter()
         return SpdDrafter(self.head, context.target, context.size, context.row_numbers, guesses, self.rule == "ratio")
+
+    def tune(self, policy: Policy, timings: Timings, spec: ModelSpec) -> None:
+        if self.tunes_passes:
+            between, beside = (timings.tick_with_head(self.typical_rows, passes) for passes in (1, 0))
+            self.passes = int(between < PASS_GAIN * beside)
+        super().tune(policy, timings, spec)
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"head": self.head.origin if self.head else None}

@@ -1,4 +1,4 @@
-"""Runs packets through CUDA graphs. The KV cache decides which graphs are recorded, and lays out their inputs."""
+"""Records CUDA graphs, chooses the row counts that get one, and lays out their inputs."""
 
 from collections.abc import Callable
 from math import ceil, prod
@@ -8,13 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spd.stages.backends.interface import Backend, Bucket, Cache, Shapes, View
-from spd.stages.packet import CacheSize, Ints, Packet, largest_packets
+from spd.stages.backends.interface import BLOCK_SIZE, Bucket, Shapes, View
+from spd.stages.packet import COLUMNS, HEADER, CacheSize, Ints, Packet
 
-# A forward pass. Its dict holds the caller's integer arrays, on the device, and the hidden states under "hidden".
-# Dimension -2 of its result is the packet's rows.
-Compute = Callable[[View, dict[str, Tensor]], Tensor]
-
+PREFILL_GRAPH_ROWS = 512  # With more rows, the GPU's work outlasts the host's launches, so a graph gains nothing.
 NEARLY_FREE_ROWS = 128  # Up to this many rows, reading the weights dominates, so padding costs little.
 
 
@@ -76,96 +73,36 @@ class PaddedArrays:
         words[: self.words] = 0
         for name, values in arrays.items():
             place, shape = self._places[name]
-            words[place].view(np.int64).reshape(shape)[tuple(map(slice, values.shape))] = values
+            if values.ndim == 1:  # The array fills the padded one from its start, whatever that one's shape.
+                words[place].view(np.int64)[: len(values)] = values
+            else:
+                words[place].view(np.int64).reshape(shape)[tuple(map(slice, values.shape))] = values
 
     def views(self, words: Tensor) -> dict[str, Tensor]:
         return {name: words[place].view(torch.int64).view(shape) for name, (place, shape) in self._places.items()}
 
 
-class Runner:
-    """Runs `compute` through the cheapest graph that holds the packet, or eagerly if there is none.
+class PacketBucket(Bucket):
+    """Holds any packet of up to `rows` rows, copied unchanged. A buffer of zeros reads as a packet with no rows."""
 
-    `shapes(rows)` gives the padded shapes of the caller's arrays. `arrays_of(packet)` gives the arrays that `rehearse`
-    runs with; without it, they are zeros. Graphs are recorded at start-up, while no transfer is pending, because
-    recording synchronises the whole device.
-    """
+    def __init__(self, rows: int, size: CacheSize, view: Callable[[Tensor, int], View]) -> None:
+        self.rows, self._view = rows, view
+        # In the worst case, each row is its own segment with a full block table and a long tail, and every spare slot
+        # has a move.
+        per_row = COLUMNS + 4 + ceil(size.context / BLOCK_SIZE) + 2 * size.lookahead + 2
+        self.words = HEADER + rows * per_row + 2 * size.spare_blocks * BLOCK_SIZE
 
-    def __init__(
-        self,
-        backend: Backend,
-        cache: Cache,
-        size: CacheSize,
-        compute: Compute,
-        shapes: Callable[[int], Shapes],
-        tails_only: bool = False,
-        *,
-        hidden_size: int = 0,  # the width of the hidden states that come with a packet; 0 if none do
-        most_rows: int | None = None,  # the most rows in one call, if that exceeds the scheduler's `size.max_rows`
-        most_graph_rows: int | None = None,
-        arrays_of: Callable[[Packet], dict[str, Ints]] | None = None,
-    ) -> None:
-        self.backend, self.cache, self.compute = backend, cache, compute
-        self._size, self._hidden_size = size, hidden_size
-        self._shapes, self._arrays_of = shapes, arrays_of
-        self._most_rows = most_rows or size.max_rows
-        buckets = cache.buckets(size, tails_only) if backend.recorder else []
-        self._arrays = {
-            bucket: PaddedArrays(shapes(bucket.rows))
-            for bucket in buckets
-            if most_graph_rows is None or bucket.rows <= most_graph_rows
-        }
-        # All graphs read one input buffer. It holds the caller's arrays, followed by the bucket's layout of the packet.
-        words = max((arrays.words + bucket.words for bucket, arrays in self._arrays.items()), default=0)
-        self._host = np.zeros(words, np.int32)
-        self._device = backend.zeros(words, dtype=torch.int32)
-        rows = max((bucket.rows for bucket in self._arrays), default=0)
-        self._hidden = backend.zeros(rows, hidden_size, dtype=backend.activation_dtype)
-        self.graphs: dict[Bucket, Callable[[], Tensor]] = {}
-        self.record()
-        backend.computations.add(self)
+    @classmethod
+    def all(cls, size: CacheSize, view: Callable[[Tensor, int], View]) -> list[Bucket]:
+        most = max(size.graph_rows, min(size.max_rows, PREFILL_GRAPH_ROWS))
+        return [cls(rows, size, view) for rows in row_buckets(most)]
 
-    def __call__(
-        self, packet: Packet, arrays: dict[str, Ints], hidden: Tensor | None = None, *, eager: bool = False
-    ) -> Tensor:
-        bucket = self.bucket(packet) if self.graphs and not eager else None
-        if bucket:
-            self._upload(bucket, packet, arrays, hidden)
-            padded_output = self.graphs[bucket]()
-            return padded_output[..., : packet.size, :].clone(memory_format=torch.contiguous_format)
-        inputs = {name: self.backend.upload(values) for name, values in arrays.items()}
-        return self.compute(self.cache.view(packet), inputs if hidden is None else inputs | {"hidden": hidden})
+    def holds(self, packet: Packet) -> bool:
+        return packet.size <= self.rows and len(packet.data) <= self.words
 
-    def bucket(self, packet: Packet) -> Bucket | None:
-        return next((bucket for bucket in self._arrays if bucket.holds(packet)), None)
+    def write(self, packet: Packet, words: Ints) -> int:
+        words[: len(packet.data)] = packet.data
+        return len(packet.data)
 
-    def record(self) -> None:
-        for bucket in reversed(self._arrays):  # Largest first, so that the smaller graphs reuse its memory.
-            self.graphs[bucket] = self._record(bucket)
-
-    def forget(self) -> None:
-        self.graphs.clear()
-
-    def rehearse(self) -> None:
-        backend = self.backend
-        for packet in largest_packets(self._size, backend.block_size, self._most_rows):
-            zeros: dict[str, Ints] = {name: np.zeros(x, np.int64) for name, x in self._shapes(packet.size).items()}
-            hidden = backend.zeros(packet.size, self._hidden_size, dtype=backend.activation_dtype)
-            self(packet, self._arrays_of(packet) if self._arrays_of else zeros, hidden, eager=True)
-
-    def _record(self, bucket: Bucket) -> Callable[[], Tensor]:
-        assert self.backend.recorder
-        arrays = self._arrays[bucket]
-        inputs = arrays.views(self._device.zero_()) | {"hidden": self._hidden[: bucket.rows]}
-        return self.backend.recorder(lambda: self.compute(bucket.view(self._device[arrays.words :]), inputs))
-
-    def _upload(self, bucket: Bucket, packet: Packet, arrays: dict[str, Ints], hidden: Tensor | None) -> None:
-        padded = self._arrays[bucket]
-        padded.write(arrays, self._host)
-        end = padded.words + bucket.write(packet, self._host[padded.words :])
-        # The host buffer is pageable, not pinned, so it can be overwritten as soon as this call returns.
-        self._device[:end].copy_(torch.from_numpy(self._host[:end]), non_blocking=True)
-        if hidden is not None:
-            self._hidden[: packet.size] = hidden
-            # Zeroed padding rows all choose the same experts. Stale ones would each cause other experts to be read.
-            if packet.size < bucket.rows:
-                self._hidden[packet.size : bucket.rows].zero_()
+    def view(self, words: Tensor) -> View:
+        return self._view(words, self.rows)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from spd.stages.backends.sampler import SamplerKernels
+from spd.stages.backends.transfers import Downloads
 from spd.stages.packet import CacheSize, Ints, Packet
 from spd.stages.spec import ModelSpec
 
@@ -68,6 +69,10 @@ class View(ABC):
         [rows, (heads + 2 kv_heads) x dim] -> [rows, heads x dim]
         """
 
+    def move(self) -> None:
+        """Applies the packet's KV cache moves. Only a cache that sets `views_move` needs this."""
+        raise NotImplementedError
+
 
 class DenseLayer(NamedTuple):
     """A plain decoder layer's parts, in the order in which they run."""
@@ -91,6 +96,8 @@ class Bucket(ABC):
 
     rows: int
     words: int  # the length of the input buffer, in int32 words
+    context = sys.maxsize  # the most positions that a row may attend to
+    tail = 0  # If this is not 0, the bucket holds only packets that have tails, of up to this length.
 
     @abstractmethod
     def holds(self, packet: Packet) -> bool: ...
@@ -106,6 +113,8 @@ class Bucket(ABC):
 
 class Cache(ABC):
     """The KV cache of some layers, addressed by slot."""
+
+    views_move = False  # whether `View.move` exists, which makes the moves part of a graph
 
     @abstractmethod
     def view(self, packet: Packet) -> View: ...
@@ -174,7 +183,7 @@ class RecurrentCache(ABC):
 
 
 class Computation(Protocol):
-    """Something that runs packets over a cache, such as a stage or a drafter's head."""
+    """Something that has graphs, such as a stage, a drafter's head or a sampler."""
 
     def record(self) -> None:
         """Records the computation's graphs."""
@@ -196,6 +205,7 @@ class Backend(ABC):
     block_limit = sys.maxsize  # an upper limit on the blocks of each KV cache, whatever size it was created with
 
     def __init__(self) -> None:
+        self.downloads = Downloads()
         self.caches: WeakSet[Cache] = WeakSet()  # the KV caches that `resize` reallocates
         self.computations: WeakSet[Computation] = WeakSet()
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from spd.stages.backends import native
-from spd.stages.backends.sampler import SamplingRow
+from spd.stages.backends.sampler import SamplingRow, Settings
 from spd.stages.backends.torch.sampler import TorchSampler
 
 
@@ -20,16 +20,21 @@ def _row_addresses(logits: Tensor) -> range:
     return range(logits.data_ptr(), logits.data_ptr() + logits.nbytes, 4 * logits.shape[1])
 
 
+def _choose(logits: Tensor, rows: Sequence[SamplingRow]) -> Tensor:
+    logits, size = logits.contiguous(), logits.shape[1]
+    tokens = [
+        native.kernels.choose(address, size, temperature, min(top_k or size, size), top_p, min_p, key)
+        for address, (temperature, top_k, top_p, min_p, key, _, _) in zip(_row_addresses(logits), rows, strict=True)
+    ]
+    return torch.from_numpy(np.array(tokens, np.int64))
+
+
 class NativeSampler(TorchSampler):
-    def choose(self, logits: Tensor, rows: Sequence[SamplingRow]) -> Tensor:
-        if not _suits(logits):
-            return super().choose(logits, rows)
-        logits, size = logits.contiguous(), logits.shape[1]
-        tokens = [
-            native.kernels.choose(address, size, temperature, min(top_k or size, size), top_p, min_p, key)
-            for address, (temperature, top_k, top_p, min_p, key) in zip(_row_addresses(logits), rows, strict=True)
-        ]
-        return torch.from_numpy(np.array(tokens, np.int64))
+    def choose(self, logits: Tensor, settings: Settings) -> Tensor:
+        return _choose(logits, settings.rows) if settings.rows and _suits(logits) else super().choose(logits, settings)
+
+    def greedy(self, logits: Tensor) -> Tensor:
+        return _choose(logits, [SamplingRow()] * len(logits)) if _suits(logits) else super().greedy(logits)
 
     def likeliest(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
         if not _suits(logits):

@@ -30,15 +30,15 @@ class PaddedBucket(Bucket):
     ) -> None:
         shapes: Shapes = dict.fromkeys(("positions", "horizons", "slots", "tail_lengths"), (rows,))
         self._arrays = PaddedArrays(shapes | {"tables": (rows, ceil(context / block_size)), "tails": (rows, tail)})
-        self.rows, self.tail = rows, tail
+        self.rows, self.context, self.tail = rows, context, tail
         self.words = self._arrays.words
-        self._context, self._block_size = context, block_size
+        self._block_size = block_size
         self._view = view
 
     def holds(self, packet: Packet) -> bool:
         if packet.size > self.rows or (len(packet.tails) > 0) != (self.tail > 0):
             return False
-        return packet.rows[:, HORIZON].max() < self._context and packet.rows[:, TAIL_LENGTH].max() <= self.tail
+        return packet.rows[:, HORIZON].max() < self.context and packet.rows[:, TAIL_LENGTH].max() <= self.tail
 
     def write(self, packet: Packet, words: Ints) -> int:
         rows = packet.rows

@@ -1,23 +1,23 @@
 """The KV cache for the Triton kernels. They read the packet's array directly, so one graph serves every context."""
 
-from math import ceil, e, log2
+from functools import partial
+from math import e, log2
 from typing import NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
-from spd.stages.backends.graphs import row_buckets
-from spd.stages.backends.interface import BLOCK_SIZE, AttentionLayer, Backend, Bucket, View
+from spd.stages.backends.graphs import PacketBucket
+from spd.stages.backends.interface import AttentionLayer, Backend, Bucket, View
 from spd.stages.backends.paged import PagedCache
 from spd.stages.backends.triton.attention import NOWHERE, attend, fold_parts, plan_jobs
 from spd.stages.backends.triton.card import Card, aligned, per_program
 from spd.stages.backends.triton.writes import move_entries, rotate_and_store, rotations
-from spd.stages.packet import COLUMNS, HEADER, CacheSize, Ints, Packet
+from spd.stages.packet import CacheSize, Ints, Packet, PacketBuilder
 from spd.stages.spec import ModelSpec
 
 SPAN, PARTS = 256, (16, 32)  # attention.py explains spans and parts. A model uses one of these two numbers of parts.
-PREFILL_GRAPH_ROWS = 512  # With more rows, the GPU's work outlasts the host's launches, so a graph gains nothing.
 PROGRAMS_PER_MULTIPROCESSOR = 4
 
 
@@ -54,44 +54,32 @@ class Geometry(NamedTuple):
 
 
 class TritonCache(PagedCache):
+    views_move = True
+
     def __init__(self, backend: Backend, card: Card, spec: ModelSpec, layers: int, blocks: int) -> None:
         super().__init__(backend, spec, layers, blocks)
         self.card, self.geometry = card, Geometry.of(spec, backend.dtype, card)
 
     def view(self, packet: Packet) -> View:
-        data = torch.from_numpy(packet.data.copy()).to(self.backend.device, non_blocking=True)
-        return TritonView(self, aligned(data), packet.size)
+        return TritonView(self, self._upload(packet), packet.size)
 
     def move(self, moves: Ints) -> None:
+        builder = PacketBuilder()
+        for source, target in moves.tolist():
+            builder.add_move(source, target)
+        self.move_as_listed(self._upload(builder.build()))
+
+    def move_as_listed(self, data: Tensor) -> None:
+        """Applies the moves of a packet whose array is on the device."""
         layers, _, slots, kv_heads, dim = self.entries.shape
-        arguments = self.entries, aligned(self.backend.upload(moves)), len(moves), slots
         width = kv_heads * dim
-        self.card.launch(move_entries, (2 * layers,), *arguments, width, triton.next_power_of_2(width))
+        self.card.launch(move_entries, (2 * layers,), self.entries, data, slots, width, triton.next_power_of_2(width))
 
     def buckets(self, size: CacheSize, tails_only: bool) -> list[Bucket]:
-        most = max(size.graph_rows, min(size.max_rows, PREFILL_GRAPH_ROWS))
-        return [PacketBucket(self, rows, size) for rows in row_buckets(most)]
+        return PacketBucket.all(size, partial(TritonView, self))
 
-
-class PacketBucket(Bucket):
-    """Holds any packet of up to `rows` rows, copied unchanged. A buffer of zeros reads as a packet with no rows."""
-
-    def __init__(self, cache: TritonCache, rows: int, size: CacheSize) -> None:
-        self._cache, self.rows = cache, rows
-        # In the worst case, each row is its own segment with a full block table and a long tail, and every spare slot
-        # has a move.
-        per_row = COLUMNS + 4 + ceil(size.context / BLOCK_SIZE) + 2 * size.lookahead + 2
-        self.words = HEADER + rows * per_row + 2 * size.spare_blocks * BLOCK_SIZE
-
-    def holds(self, packet: Packet) -> bool:
-        return packet.size <= self.rows and len(packet.data) <= self.words
-
-    def write(self, packet: Packet, words: Ints) -> int:
-        words[: len(packet.data)] = packet.data
-        return len(packet.data)
-
-    def view(self, words: Tensor) -> View:
-        return TritonView(self._cache, words, self.rows)
+    def _upload(self, packet: Packet) -> Tensor:
+        return aligned(torch.from_numpy(packet.data.copy()).to(self.backend.device, non_blocking=True))
 
 
 class TritonView(View):
@@ -112,6 +100,9 @@ class TritonView(View):
         together = geometry.queries // (spec.heads // spec.kv_heads)
         fixed = together, triton.next_power_of_2(together), geometry.span, geometry.parts
         card.launch(plan_jobs, (triton.cdiv(rows, together),), data, self._jobs, *fixed)
+
+    def move(self) -> None:
+        self._cache.move_as_listed(self._data)
 
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         spec, card, geometry = self._cache.spec, self._cache.card, self._cache.geometry

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from spd.stages.backends.interface import BLOCK_SIZE, AttentionLayer, Cache, DeltaLayer, Norm, RecurrentCache
-from spd.stages.backends.sampler import SamplingRow
+from spd.stages.backends.sampler import SamplingRow, Settings
 from spd.stages.backends.torch.backend import TorchBackend
 from spd.stages.backends.torch.delta import TorchRecurrentCache
 from spd.stages.backends.triton.cache import Geometry, TritonCache
@@ -146,12 +146,14 @@ class Checks:
     def sampler(self, vocabulary: int = VOCABULARY) -> None:
         """Checks the sampler. The inputs are fixed and have no near-ties, so the tokens must equal PyTorch's."""
         kinds = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 20, 0.8, 0), (1, 0, 0.9, 0), (4, 0, 0.3, 0), (2, 5, 1, 0.1)]
-        rows = [SamplingRow(*kind, key=(-1) ** key * key << 58) for key, kind in enumerate(kinds)]
-        drawn = np.random.default_rng(0).normal(0, 3, (len(rows), vocabulary))
+        lines = [SamplingRow(*kind, (-1) ** key * key << 58) for key, kind in enumerate(kinds)]
+        rows = Settings.of(lines, self.card.device)
+        drawn = np.random.default_rng(0).normal(0, 3, (len(lines), vocabulary))
         logits = torch.from_numpy(drawn).to(self.card.device, self.dtype)
         ours, theirs = TritonSampler(self.card), self.reference.sampler
         tokens = self.reference.upload(range(vocabulary))
-        edits = np.array([[0, 2, 2], [5, 6, 7], [1.3, 1.3, 1.0], [0.5, 0.0, 2.0]])
+        listed = [[3, 0, 0, 0], [0, 5, 1.3, 0.5], [2, 6, 1.3, 0], [2, 7, 1, 2], [1, 1, 9, 9]]  # the last is not in use
+        edits = torch.tensor(listed, dtype=torch.float64, device=self.card.device)
         scores = ours.perturbed(ours.filtered(logits, rows), rows, tokens)
         best, total = ours.likeliest(logits, 5)
         expected_scores = theirs.perturbed(theirs.filtered(logits, rows), rows, tokens)

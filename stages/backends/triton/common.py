@@ -14,7 +14,8 @@ Scalar: TypeAlias = tl.tensor
 Block: TypeAlias = tl.tensor
 
 HEADER, COLUMNS = tl.constexpr(packet.HEADER), tl.constexpr(packet.COLUMNS)
-TABLES_AT, TAILS_AT = tl.constexpr(3), tl.constexpr(4)  # indices of header words; word 0 is the number of rows
+# The indices of header words. Word 0 is the number of rows.
+MOVES_AT, TABLES_AT, TAILS_AT = tl.constexpr(2), tl.constexpr(3), tl.constexpr(4)
 POSITION, SLOT, HORIZON = tl.constexpr(packet.POSITION), tl.constexpr(packet.SLOT), tl.constexpr(packet.HORIZON)
 TABLE_START, TAIL_START = tl.constexpr(packet.TABLE_START), tl.constexpr(packet.TAIL_START)
 TAIL_LENGTH = tl.constexpr(packet.TAIL_LENGTH)

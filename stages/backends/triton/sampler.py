@@ -4,16 +4,13 @@ Logits are always converted to float32 first. A penalty on any row converts the 
 kernel, one row's penalty could change the rounding of another row's sums.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 import triton
-from numpy.typing import NDArray
 from torch import Tensor
 
-from spd.stages.backends.sampler import SamplerKernels, SamplingRow
+from spd.stages.backends.sampler import SamplerKernels, Settings
 from spd.stages.backends.triton import sampling
 from spd.stages.backends.triton.card import Card, aligned
 
@@ -27,29 +24,26 @@ ELEMENTS = 1024  # the logits per program in the elementwise kernels
 class TritonSampler(SamplerKernels):
     card: Card
 
-    def penalise(self, logits: Tensor, edits: NDArray[np.float64]) -> Tensor:
+    def penalise(self, logits: Tensor, edits: Tensor) -> Tensor:
         logits = logits.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-        count = edits.shape[1]
-        grid = (triton.cdiv(count, ELEMENTS),)
-        self.card.launch(sampling.penalise, grid, logits, self._upload(edits), logits.shape[1], count, ELEMENTS)
+        grid = (triton.cdiv(len(edits) - 1, ELEMENTS),)
+        self.card.launch(sampling.penalise, grid, logits, aligned(edits), logits.shape[1], ELEMENTS)
         return logits
 
-    def filtered(self, logits: Tensor, rows: Sequence[SamplingRow]) -> Tensor:
-        return self._by_row(sampling.filter_scores, logits, rows, logits.new_empty(logits.shape, dtype=torch.float32))
+    def filtered(self, logits: Tensor, settings: Settings) -> Tensor:
+        scores = logits.new_empty(logits.shape, dtype=torch.float32)
+        return self._by_row(sampling.filter_scores, logits, settings, scores)
 
-    def perturbed(self, scores: Tensor, rows: Sequence[SamplingRow], tokens: Tensor) -> Tensor:
-        size = scores.shape[1]
+    def perturbed(self, scores: Tensor, settings: Settings, tokens: Tensor) -> Tensor:
+        rows, size = scores.shape
         scores = aligned(scores.float())
         results = torch.empty_like(scores)
-        grid = len(rows), triton.cdiv(size, ELEMENTS)
-        tensors = scores, self._settings(rows, size), aligned(tokens.long()), results
-        self.card.launch(sampling.perturb, grid, *tensors, size, ELEMENTS)
+        tensors = scores, aligned(settings.table), aligned(tokens.long()), results
+        self.card.launch(sampling.perturb, (rows, triton.cdiv(size, ELEMENTS)), *tensors, size, ELEMENTS)
         return results
 
-    def choose(self, logits: Tensor, rows: Sequence[SamplingRow]) -> Tensor:
-        if not any(row.temperature for row in rows):
-            return logits.argmax(1)
-        return self._by_row(sampling.choose, logits, rows, logits.new_empty(len(rows), dtype=torch.int64))
+    def choose(self, logits: Tensor, settings: Settings) -> Tensor:
+        return self._by_row(sampling.choose, logits, settings, logits.new_empty(len(logits), dtype=torch.int64))
 
     def likeliest(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
         rows, size = logits.shape
@@ -61,19 +55,9 @@ class TritonSampler(SamplerKernels):
         self.card.launch(sampling.likeliest, (rows,), *tensors, size, count, LANES, **WHOLE_ROW)
         return tokens[:, :count], totals
 
-    def _by_row(self, kernel: object, logits: Tensor, rows: Sequence[SamplingRow], results: Tensor) -> Tensor:
-        size = logits.shape[1]
-        shortlists = logits.new_empty(len(rows), LANES, dtype=torch.int32)
-        tensors = aligned(logits.float()), self._settings(rows, size), shortlists, results
-        self.card.launch(kernel, (len(rows),), *tensors, size, LANES, **WHOLE_ROW)
+    def _by_row(self, kernel: object, logits: Tensor, settings: Settings, results: Tensor) -> Tensor:
+        rows, size = logits.shape
+        shortlists = logits.new_empty(rows, LANES, dtype=torch.int32)
+        tensors = aligned(logits.float()), aligned(settings.table), shortlists, results
+        self.card.launch(kernel, (rows,), *tensors, size, LANES, **WHOLE_ROW)
         return results
-
-    def _settings(self, rows: Sequence[SamplingRow], size: int) -> Tensor:
-        """Uploads the rows' settings in the layout of `sampling.py`. 1 / temperature is clamped to fit float32."""
-        whole = np.array([(row.key, min(row.top_k or size, size)) for row in rows], np.int64)
-        scales = [1 / min(max(row.temperature, 1e-30), 1e30) if row.temperature else -1.0 for row in rows]
-        real = np.array([(scale, row.top_p, row.min_p) for scale, row in zip(scales, rows, strict=True)], np.float64)
-        return self._upload(np.concatenate([whole, real.view(np.int64)], 1))
-
-    def _upload(self, values: NDArray[np.number]) -> Tensor:
-        return aligned(torch.from_numpy(values).to(self.card.device, non_blocking=True))

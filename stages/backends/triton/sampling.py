@@ -1,7 +1,6 @@
 """The sampler's kernels. They work in float32, and give the PyTorch sampler's tokens except at near-ties.
 
-`settings` holds five int64 for each row: the noise key, top-k, and the bit patterns of three float64, which are
-1 / temperature (negative for a greedy row), top-p and min-p. `selection.py` defines top, scale, mass and shortlist.
+`settings` is the table of a `Settings`. `selection.py` defines top, scale, mass and shortlist.
 """
 
 import triton
@@ -22,6 +21,8 @@ from spd.stages.backends.triton.selection import (
 
 STRIDE = tl.constexpr(sampler.STRIDE)
 (FIRST_SHIFT, FIRST_FACTOR), (SECOND_SHIFT, SECOND_FACTOR) = (map(tl.constexpr, step) for step in sampler.MIXER)
+LINE = tl.constexpr(len(sampler.SamplingRow._fields))
+TEMPERATURE, TOP_K, TOP_P, MIN_P, KEY = map(tl.constexpr, range(5))
 
 
 @triton.jit
@@ -30,9 +31,14 @@ def _real(setting: Pointer) -> Scalar:
 
 
 @triton.jit
+def _temperature(line: Pointer) -> Scalar:
+    return tl.load(line + TEMPERATURE).to(tl.float64, bitcast=True)
+
+
+@triton.jit
 def _noise(line: Pointer, tokens: Block) -> Block:
     """Returns the Gumbel noise -log(-log u), with the same u as the PyTorch sampler, or 0 for a greedy row."""
-    x = tl.load(line).to(tl.uint64, bitcast=True) + tokens.to(tl.uint64) * STRIDE
+    x = tl.load(line + KEY).to(tl.uint64, bitcast=True) + tokens.to(tl.uint64) * STRIDE
     x = (x ^ (x >> FIRST_SHIFT)) * FIRST_FACTOR
     x = (x ^ (x >> SECOND_SHIFT)) * SECOND_FACTOR
     # u is 1/2 + x / 2^64, with x signed. Winning tokens have u near 1, where float32 is too coarse, so the code works
@@ -41,7 +47,7 @@ def _noise(line: Pointer, tokens: Block) -> Block:
     gap = ((2**51 - 1 - tl.where(steps < 0, -1 - steps, steps)).to(tl.float32) + 0.5) * 2.0**-52
     series = gap * (1 + gap * (1 / 2 + gap * (1 / 3 + gap * (1 / 4 + gap * (1 / 5 + gap / 6)))))
     exponential = tl.where((steps >= 0) & (gap < 1 / 16), series, -tl.log(tl.where(steps < 0, gap, 1 - gap)))
-    return tl.where(_real(line + 2) > 0, -tl.log(exponential), 0.0)
+    return tl.where(_temperature(line) > 0, -tl.log(exponential), 0.0)
 
 
 @triton.jit
@@ -53,9 +59,12 @@ def _apply_cuts(
     Top-k and min-p keep exactly the logits at or above the floor. Top-p is left to the caller: it keeps a logit if the
     larger logits together have less than the nucleus mass. That mass is inf without top-p.
     """
-    top_k, scale, top_p = tl.load(line + 1).to(tl.float32), tl.abs(_real(line + 2)), _real(line + 3)
+    top_k, top_p = tl.load(line + TOP_K), _real(line + TOP_P)
+    top_k = tl.where(top_k > 0, top_k, size).to(tl.float32)
+    temperature = tl.where(_temperature(line) > 0, _temperature(line), 1.0)
+    scale = (1 / tl.minimum(tl.maximum(temperature, 1e-30), 1e30)).to(tl.float32)  # clamped to fit float32
     maxima, top = lane_maxima(row, size, LANES)
-    floor = top + tl.log(_real(line + 4)) / scale
+    floor = top + tl.log(_real(line + MIN_P)) / scale
     bound, nucleus = floor, tl.full((), INFINITY, tl.float32)
     if top_k < size:
         bound = lower_bound(maxima, tl.full((LANES,), 1.0, tl.float32), top_k, top)
@@ -88,7 +97,7 @@ def choose(
     """
     await_inputs(EARLY)
     index = tl.program_id(0).to(tl.int64)
-    row, shortlist, line = logits + index * size, shortlists + index * LANES, settings + index * 5
+    row, shortlist, line = logits + index * size, shortlists + index * LANES, settings + index * LINE
     top, scale, length, floor, nucleus = _apply_cuts(row, shortlist, size, line, LANES)
     winner, undecided = 0, True
     while undecided:
@@ -119,7 +128,7 @@ def filter_scores(
     await_inputs(EARLY)
     index = tl.program_id(0).to(tl.int64)
     row, shortlist = logits + index * size, shortlists + index * LANES
-    top, scale, length, floor, nucleus = _apply_cuts(row, shortlist, size, settings + index * 5, LANES)
+    top, scale, length, floor, nucleus = _apply_cuts(row, shortlist, size, settings + index * LINE, LANES)
     if nucleus < INFINITY:
         floor = tl.maximum(
             floor, tl.minimum(threshold(row, shortlist, size, length, nucleus, top, scale, True, LANES), top)
@@ -144,7 +153,7 @@ def perturb(
     await_inputs(EARLY)
     index, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * ELEMENTS + tl.arange(0, ELEMENTS)
     places, inside = index * size + columns, columns < size
-    noise = _noise(settings + index * 5, tl.load(token_ids + columns, inside, 0))
+    noise = _noise(settings + index * LINE, tl.load(token_ids + columns, inside, 0))
     tl.store(results + places, tl.load(scores + places, inside, 0.0) + noise, inside)
 
 
@@ -181,15 +190,13 @@ def likeliest(
             tl.store(best_tokens + index * count + rank, token)
 
 
-@triton.jit(do_not_specialize=["size", "count"])
-def penalise(
-    logits: Pointer, edits: Pointer, size: Scalar, count: Scalar, ELEMENTS: tl.constexpr, EARLY: tl.constexpr
-) -> None:
-    """Applies the penalties in place. `edits` is float64 [4, count], and names each logit at most once."""
+@triton.jit(do_not_specialize=["size"])
+def penalise(logits: Pointer, edits: Pointer, size: Scalar, ELEMENTS: tl.constexpr, EARLY: tl.constexpr) -> None:
+    """Applies the penalties in place. `SamplerKernels.penalise` describes `edits`."""
     await_inputs(EARLY)
     numbers = tl.program_id(0) * ELEMENTS + tl.arange(0, ELEMENTS)
-    edit, inside = edits + numbers, numbers < count
-    places = logits + tl.load(edit, inside, 0.0).to(tl.int64) * size + tl.load(edit + count, inside, 0.0).to(tl.int64)
-    divisor, subtrahend = tl.load(edit + 2 * count, inside, 1.0), tl.load(edit + 3 * count, inside, 0.0)
+    edit, inside = edits + 4 * (1 + numbers), numbers < tl.load(edits).to(tl.int32)
+    places = logits + tl.load(edit, inside, 0.0).to(tl.int64) * size + tl.load(edit + 1, inside, 0.0).to(tl.int64)
+    divisor, subtrahend = tl.load(edit + 2, inside, 1.0), tl.load(edit + 3, inside, 0.0)
     seen = tl.load(places, inside, 0.0).to(tl.float64)
     tl.store(places, tl.where(seen > 0, seen / divisor, seen * divisor) - subtrahend, inside)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from spd.stages.backends.triton.common import POSITION, SLOT, Pointer, Scalar, await_inputs, column
+from spd.stages.backends.triton.common import MOVES_AT, POSITION, SLOT, TABLES_AT, Pointer, Scalar, await_inputs, column
 
 
 @triton.jit
@@ -75,11 +75,10 @@ def rotate_and_store(
     tl.store(values + places, tl.load(source + KV_HEADS * DIM + d, is_key), is_key)
 
 
-@triton.jit(do_not_specialize=["count", "slots"])
+@triton.jit(do_not_specialize=["slots"])
 def move_entries(
     entries: Pointer,
-    moves: Pointer,
-    count: Scalar,
+    data: Pointer,
     slots: Scalar,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
@@ -89,6 +88,8 @@ def move_entries(
     await_inputs(EARLY)
     columns = tl.arange(0, PADDED)
     plane = entries + tl.program_id(0).to(tl.int64) * slots * WIDTH + columns
+    count = tl.load(data + MOVES_AT)
+    moves = data + tl.load(data + TABLES_AT) - 2 * count  # The moves end where the block tables start.
     for move in range(count):
-        source, target = tl.load(moves + 2 * move), tl.load(moves + 2 * move + 1)
+        source, target = tl.load(moves + 2 * move).to(tl.int64), tl.load(moves + 2 * move + 1).to(tl.int64)
         tl.store(plane + target * WIDTH, tl.load(plane + source * WIDTH, columns < WIDTH), columns < WIDTH)

@@ -1,0 +1,70 @@
+"""Times a rank's work once all ranks have loaded. All do so at once, so that they slow each other as in a job."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+
+import torch
+
+from spd.engine.core.driver import Driver
+from spd.engine.core.worker import Worker
+from spd.speculation.drafter import Drafter
+from spd.speculation.policies.growth import Growth
+from spd.speculation.sampling import Sampler
+from spd.speculation.timings import MEASURED_ROWS, Curve
+from spd.speculation.tree import Guess, Node, SpareSlots, Tree
+from spd.stages.backends.interface import BLOCK_SIZE, Backend
+from spd.stages.packet import PacketBuilder
+
+ROUNDS = 5
+ENOUGH_SECONDS = 0.3  # no further round of a curve starts after this long
+
+
+@torch.inference_mode()
+def time_rank(loop: Worker | Driver, most_rows: int) -> dict[str, Curve]:
+    """Returns the curves of `Timings` that this rank can measure. The packets belong to no sequence."""
+    measure = partial(_curve, loop.target.backend, most_rows)
+    curves = {"stage": measure(loop.stage.runner.idle)} if loop.stage else {}
+    if isinstance(loop, Driver):
+        levels = loop.final if loop.final.numel() else loop.target.activations(1, 1).zero_()
+        curves["lm_head"] = measure(partial(loop.chooser.idle, levels))
+        curves["draft_pass"] = measure(loop.drafter.idle_pass)
+    return curves
+
+
+def _curve(backend: Backend, most_rows: int, work: Callable[[int], object]) -> Curve:
+    def seconds(rows: int) -> float:
+        start = time.perf_counter()
+        work(rows)
+        backend.downloads.wait(backend.device)
+        return time.perf_counter() - start
+
+    seconds(1)  # The first call may allocate memory, or read pages for the first time.
+    counts = [min(rows, most_rows) for rows in MEASURED_ROWS]
+    rounds, start = list[list[float]](), time.perf_counter()
+    while len(rounds) < ROUNDS and (not rounds or time.perf_counter() - start < ENOUGH_SECONDS):
+        rounds.append([seconds(rows) for rows in counts])
+    return [median(times) for times in zip(*rounds, strict=True)]
+
+
+class Halving(Drafter):
+    def guesses(self, tree: Tree, node: Node) -> list[Guess]:
+        return [Guess(token, 0.5 ** (token + 1)) for token in range(8)]
+
+
+def time_host(rows: int = 16) -> float:
+    """Returns the host's seconds for each draft that it chooses and adds to a packet."""
+    policy = Growth(Halving(), 1, rows + 1, width=rows + 1, siblings=True, passes=0, costs=None)
+    times = []
+    for _ in range(ROUNDS):
+        tree = Tree([0], Sampler(), SpareSlots(range(1, rows + 1)), BLOCK_SIZE, 1)
+        tree.blocks.extend([0] * rows)
+        tree.decoding, tree.last_position = True, rows
+        start, builder = time.perf_counter(), PacketBuilder()
+        builder.begin_segment(tree.blocks, tree.state, 1)
+        for _, node in policy.grow([tree], [tree], 1):
+            builder.add_row(node.token, node.position, tree.slot(node), tree.tail(node))
+        builder.build()
+        times.append(time.perf_counter() - start)
+    return median(times) / rows

@@ -1,0 +1,137 @@
+"""Turns hidden states into tokens: an LM head, the penalties, the sampler and the logprobs, as one graph.
+
+Sampling settings are inputs of the graphs, so a tick costs the host the same whatever they are.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from spd.speculation.readback import Readback, Receiver
+from spd.speculation.sampling import Sampler
+from spd.stages.backends.interface import Backend
+from spd.stages.backends.row_runner import RowRunner
+from spd.stages.backends.sampler import LINE, SamplingRow, Settings
+from spd.stages.backends.transfers import InputBuffer
+
+# One token to choose: (the sequence's sampler, the token's position, its row of hidden states, its probe). The probe
+# is a token whose logprob is wanted too, or 0.
+Pick = tuple[Sampler, int, int, int]
+# Takes the penalised logits and the tokens of the seeded rule, and returns the tokens to use in their place.
+Rule = Callable[[Tensor, Tensor], Tensor]
+
+# The columns of a row's result. From BEST on, the likeliest tokens alternate with their logprobs.
+TOKEN, LOGPROB, PROBE_LOGPROB, BEST = range(4)
+GRAPH_LOGPROBS = 20  # OpenAI's limit. A request for more likeliest tokens is sampled eagerly.
+EDITS_PER_ROW = 2048  # The largest graph has room to penalise this many logits per row, on average.
+
+
+class Variant(NamedTuple):
+    noisy: bool  # whether any row samples
+    best: int | None  # how many of the likeliest tokens to report; None leaves out all logprobs
+    penalised: bool = False
+    rule: Rule | None = None  # A rule has no graph.
+
+
+class TokenChooser:
+    def __init__(
+        self,
+        backend: Backend,
+        source: Tensor,
+        lm_head: Callable[[Tensor], Tensor],
+        vocabulary: int,
+        most_rows: int,
+        *,
+        best: int | None = None,  # the least that every call reports; see `Variant`
+        feed: Tensor | None = None,  # [most_rows]; each call also leaves its tokens here, on the device
+    ) -> None:
+        """`source` is the buffer in which a stage's graphs leave their output."""
+        self._backend, self.kernels = backend, backend.sampler
+        self.lm_head, self._vocabulary, self._feed = lm_head, vocabulary, feed
+        self._best = None if best is None else min(best, vocabulary)
+        # Besides the plain graphs, there are full ones, for any penalties and logprobs that requests ask for.
+        self._plain = [Variant(noisy, self._best) for noisy in (False, True)]
+        self._full_best = min(max(GRAPH_LOGPROBS, best or 0), vocabulary)
+        self._full = [Variant(noisy, self._full_best, penalised=True) for noisy in (False, True)]
+        self._most_edits = min(most_rows * vocabulary, self.kernels.most_graph_rows * EDITS_PER_ROW)
+        lines = 1 + self._most_edits if backend.recorder else 1
+        self._edits = InputBuffer(backend.zeros(8 * lines, dtype=torch.int32))  # a line is four float64
+        self._graph_edits = self._edits.device.view(torch.float64).view(-1, 4)
+        self.run = RowRunner(backend, source, self._compute, self._plain + self._full, most_rows)
+
+    def queue(
+        self,
+        levels: Tensor,
+        picks: Sequence[Pick],
+        drafts_before: Callable[[int], Sequence[int]],
+        readback: Readback,
+        receive: Receiver,
+        logprobs: int | None = None,
+        rule: Rule | None = None,
+    ) -> None:
+        """Queues the choice of a token for each pick. `receive` gets [at least as many rows as picks, columns].
+
+        `drafts_before(i)` returns the drafts between the committed tokens and pick i, which its penalties count.
+        `logprobs` asks for that many of the likeliest tokens, if it is more than `best`.
+        """
+        lines: list[bytes] = []
+        edits, noisy = [], False
+        for sampler, position, row, probe in picks:
+            key = 0
+            if sampler.temperature:
+                noisy, key = True, sampler.noise_key(position)
+            if sampler.penalties or position < sampler.first_stop_position:
+                edits.append(sampler.edits(len(lines), position, drafts_before(len(lines))))
+            lines.append(LINE.pack(*sampler.filters, key, row, probe))
+        variant = self._plain[noisy]
+        if edits or rule or logprobs is not None:
+            variant = self._prepare(levels, len(lines), noisy, edits, logprobs, rule)
+        readback.download(self._backend.downloads, self.run(levels, lines, variant), receive)
+
+    def idle(self, levels: Tensor, rows: int) -> None:
+        """Queues the work of `rows` greedy picks, so that it can be timed."""
+        self.run(levels, [LINE.pack(*SamplingRow())] * rows, self._plain[False])
+
+    def _prepare(
+        self, levels: Tensor, rows: int, noisy: bool, edits: list[np.ndarray], logprobs: int | None, rule: Rule | None
+    ) -> Variant:
+        """Uploads the penalties, and returns the variant for a call that needs more than the plain one."""
+        count = sum(map(len, edits))
+        best = self._best if logprobs is None else min(max(logprobs, self._best or 0), self._vocabulary)
+        if not count and not rule and best == self._best:
+            return self._plain[noisy]
+        lines = [np.full((1, 4), float(count)), *edits]
+        fits = not rule and count <= self._most_edits and (best or 0) <= self._full_best
+        if fits and self.run.graph(levels, rows, self._full[noisy]):
+            np.concatenate(lines, out=self._edits.host.view(np.float64).reshape(-1, 4)[: 1 + count])
+            self._edits.upload(8 * (1 + count))
+            return self._full[noisy]
+        self._eager_edits = torch.from_numpy(np.concatenate(lines)).to(self._backend.device, non_blocking=True)
+        # A variant that has a rule has no graph, so this one cannot be mistaken for a full one.
+        return Variant(noisy, best, count > 0, rule or _seeded_rule)
+
+    def _compute(self, hidden: Tensor, settings: Settings, variant: Variant) -> Tensor:
+        kernels = self.kernels
+        logits = scores = self.lm_head(hidden)
+        if variant.penalised:
+            edits = self._eager_edits if variant.rule else self._graph_edits[: 1 + logits.numel()]
+            scores = kernels.penalise(logits, edits)
+        tokens = kernels.choose(scores, settings) if variant.noisy else kernels.greedy(scores)
+        if variant.rule:
+            tokens = variant.rule(scores, tokens)
+        if self._feed is not None:
+            self._feed[: len(tokens)] = tokens
+        if variant.best is None:
+            return tokens[:, None]
+        best, total = kernels.likeliest(logits, variant.best)
+        listed = torch.cat([tokens[:, None], settings.probes[:, None], best], 1)
+        logprobs = logits.gather(1, listed).double() - total
+        pairs = torch.stack([best.double(), logprobs[:, 2:]], 2).flatten(1)
+        return torch.cat([tokens[:, None].double(), logprobs[:, :2], pairs], 1)
+
+
+def _seeded_rule(scores: Tensor, tokens: Tensor) -> Tensor:
+    return tokens

@@ -1,0 +1,45 @@
+"""Lists the logits that a sequence's penalties change. The list is kept up to date, so a row only has to copy it."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Penalties:
+    """The repetition penalty also counts the prompt, as in transformers. The other two count only the output."""
+
+    def __init__(self, repetition: float, presence: float, frequency: float, prompt: Iterable[int]) -> None:
+        self._repetition, self._presence, self._frequency = repetition, presence, frequency
+        self._times: Counter[int] = Counter()
+        self._places = {token: place for place, token in enumerate(prompt if repetition != 1 else ())}
+        # A line for each token in `_places`, in the form that `SamplerKernels.penalise` takes, and room for more.
+        self._edits = np.zeros((len(self._places) + 64, 4))
+        self._edits[: len(self._places), 1] = list(self._places)
+        self._edits[:, 2] = repetition
+
+    def add(self, token: int) -> None:
+        """Counts a committed token."""
+        self._times[token] += 1
+        place = self._places.setdefault(token, len(self._places))
+        if place == len(self._edits):
+            self._edits = np.concatenate([self._edits, self._edits])
+        self._edits[place] = 0, token, self._repetition, self._cost(self._times[token])
+
+    def edits(self, row: int, drafts: Sequence[int], banned: Collection[int]) -> NDArray[np.float64]:
+        """Returns [logits to change, 4] for a row that follows the committed tokens and `drafts`."""
+        costs = {token: self._cost(self._times[token] + drafts.count(token)) for token in drafts}
+        costs |= dict.fromkeys(banned, np.inf)
+        count = len(self._places)
+        edits = np.empty((count + len(costs), 4))
+        edits[:count] = self._edits[:count]
+        for token, cost in costs.items():
+            place = self._places.get(token, count)
+            edits[place] = 0, token, self._repetition, cost
+            count += place == count
+        edits[:, 0] = row
+        return edits[:count]
+
+    def _cost(self, times: int) -> float:
+        return self._frequency * times + self._presence

@@ -1,0 +1,162 @@
+"""A device that computes nothing, for benchmarks of the host's work. The host does all that it would do for Triton."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from spd.stages.backends.graphs import PacketBucket
+from spd.stages.backends.interface import (
+    AttentionLayer,
+    Backend,
+    Bucket,
+    Cache,
+    DeltaLayer,
+    ExpertWeights,
+    Linear,
+    Norm,
+    RecurrentCache,
+    RoutedExperts,
+    Shapes,
+    View,
+)
+from spd.stages.backends.replay import SettledPositions
+from spd.stages.backends.sampler import SamplerKernels, Settings
+from spd.stages.packet import CacheSize, Ints, Packet
+from spd.stages.spec import ModelSpec
+
+
+class SimulatedBackend(Backend):
+    name = "a simulated device"
+    device = torch.device("cpu")
+    dtype = activation_dtype = torch.float32
+
+    def __init__(self, block_size: int) -> None:
+        super().__init__()
+        self.block_size = block_size
+        self.recorder = self._record
+        self.on_launch: Callable[[], None] = lambda: None  # called in place of each graph
+
+    def linear(
+        self,
+        pieces: Iterable[Tensor],
+        outputs: int,
+        inputs: int,
+        *,
+        norm: Norm | None = None,
+        bias: Tensor | None = None,
+        gated: bool = False,
+    ) -> Linear:
+        _discard(pieces)
+        return Weightless(outputs // 2 if gated else outputs, inputs)
+
+    def cache(self, spec: ModelSpec, layers: int, blocks: int) -> Cache:
+        return NoCache(spec.heads * spec.head_dim)
+
+    def experts(self, spec: ModelSpec, weights: Iterable[ExpertWeights]) -> RoutedExperts:
+        _discard(piece for expert in weights for matrix in expert for piece in matrix)
+        return NoExperts()
+
+    def recurrent_cache(self, spec: ModelSpec, layers: int, size: CacheSize) -> RecurrentCache:
+        return NoStates(spec.delta_value_heads * spec.delta_value_dim, SettledPositions(size))
+
+    @cached_property
+    def sampler(self) -> SamplerKernels:
+        return NoSampler()
+
+    def _record(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        output = function()
+
+        def replay() -> Tensor:
+            self.on_launch()
+            return output
+
+        return replay
+
+
+def _discard(pieces: Iterable[Tensor]) -> None:
+    """Takes the pieces, because a loader refuses a checkpoint with tensors that nothing has read."""
+    for _ in pieces:
+        pass
+
+
+@dataclass
+class Weightless(Linear):
+    outputs: int
+    inputs: int
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return torch.zeros(1, self.outputs).expand(len(x), -1)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        return torch.zeros(*indices.shape, self.inputs)
+
+
+@dataclass
+class NoView(View):
+    width: int
+
+    def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
+        return qkv[:, : self.width]
+
+    def move(self) -> None:
+        pass
+
+
+class NoCache(Cache):
+    views_move = True
+
+    def __init__(self, width: int) -> None:
+        self._view = NoView(width)
+
+    def view(self, packet: Packet) -> View:
+        return self._view
+
+    def move(self, moves: Ints) -> None:
+        torch.tensor(moves)  # stands in for the upload
+
+    def buckets(self, size: CacheSize, tails_only: bool) -> list[Bucket]:
+        return PacketBucket.all(size, lambda *_: self._view)
+
+
+class NoExperts(RoutedExperts):
+    def __call__(self, x: Tensor, router_logits: Tensor) -> Tensor:
+        return x
+
+
+@dataclass
+class NoStates(RecurrentCache):
+    width: int
+    positions: SettledPositions
+
+    def shapes(self, rows: int) -> Shapes:
+        return {}
+
+    def advance(self, packet: Packet) -> dict[str, Ints]:
+        self.positions.advance(packet)
+        return {}
+
+    def mix(self, layer: DeltaLayer, projected: Tensor, inputs: dict[str, Tensor]) -> Tensor:
+        return projected[:, : self.width]
+
+
+class NoSampler(SamplerKernels):
+    def penalise(self, logits: Tensor, edits: Tensor) -> Tensor:
+        return logits
+
+    def filtered(self, logits: Tensor, settings: Settings) -> Tensor:
+        return logits
+
+    def perturbed(self, scores: Tensor, settings: Settings, tokens: Tensor) -> Tensor:
+        return scores
+
+    def choose(self, logits: Tensor, settings: Settings) -> Tensor:
+        return self.greedy(logits)
+
+    def greedy(self, logits: Tensor) -> Tensor:
+        return torch.zeros(len(logits), dtype=torch.int64)
+
+    def likeliest(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        return torch.zeros(len(logits), count, dtype=torch.int64), logits[:, :1]

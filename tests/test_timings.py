@@ -1,0 +1,118 @@
+"""What the engine chooses from the times that it measures after loading. The times here are made up."""
+
+import json
+import logging
+from dataclasses import replace
+
+import pytest
+
+from spd import SamplingParams
+from spd.configs.schema import Config, PipelineConfig, SpeculationConfig
+from spd.engine.bench.random_model import llama_config
+from spd.engine.planning import measured_split
+from spd.engine.planning.measured_split import SplitCache, better_split
+from spd.engine.planning.memory import FreeMemory, rank_needs
+from spd.engine.planning.plan import make_plan
+from spd.engine.runtime import tuning
+from spd.engine.runtime.pipeline import Pipeline
+from spd.speculation.timings import MEASURED_ROWS, Timings
+from tests import models
+from tests.drafters import local
+from tests.heads import random_head
+
+
+def flat(seconds):
+    return [seconds] * len(MEASURED_ROWS)
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def planned(tmp_path):
+    """Plans a model of 32 equal layers on 4 stages, as a load would."""
+    (tmp_path / "config.json").write_text(json.dumps(llama_config(512, 512, 32, 4, 4, 16) | {"random_weights": True}))
+
+    def plan(**layout):
+        config = Config(model=str(tmp_path), device="cpu", pipeline=PipelineConfig(4, **layout), max_batch=1)
+        config.speculation = SpeculationConfig("lookup")
+        plan, method = make_plan(config, None)
+        tuning.prepare(config, plan, method)
+        return config, plan, method
+
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("stages", "lm_head", "drafter", "split"),
+    [
+        ([8, 8, 8, 8], 0.1, 0, None),
+        ([8, 8, 8, 8], 2, 2, [9, 9, 9, 5]),
+        ([8, 40, 8, 8], 0, 0, [10, 2, 10, 10]),  # one card is five times slower
+    ],
+)
+def test_the_split_follows_the_measured_times(planned, stages, lm_head, drafter, split):
+    _, plan, method = planned()
+    assert plan.split == [8] * 4
+    assert better_split(plan, method, Timings(list(map(flat, stages)), flat(lm_head), flat(drafter))) == split
+
+
+def test_a_better_split_is_used_by_the_next_load_if_it_fits(planned):
+    config, plan, method = planned()
+    timings = Timings([flat(8)] * 4, flat(4), flat(0))
+    needs = rank_needs(plan, method)[0]
+    tight = needs.weights + 2 * needs.per_token * 1500  # It has room for the cache, but not for another layer too.
+    for free, split in [(tight, [8] * 4), (10**10, [9, 9, 9, 5])]:
+        tuning.remember_split(config, plan, method, timings, [FreeMemory(str(rank), free) for rank in range(4)])
+        assert planned()[1].split == split
+    assert planned(layers=[5, 9, 9, 9])[1].split == [5, 9, 9, 9] and planned(transport="local")[1].split == [8] * 4
+    for damaged in ("", "[]", '{"layers": [31, 1]}', '{"layers": [0, 0, 0, 32]}', '{"layers": "many"}'):
+        SplitCache(config, plan, method).path.write_text(damaged)
+        assert planned()[1].split == [8] * 4
+
+
+def test_ranks_in_processes_time_themselves_and_the_text_stays(llama, monkeypatch, caplog):
+    monkeypatch.setattr(measured_split, "LEAST_LAYER", 0)
+    assemble, seen = tuning.assemble, []
+
+    def with_a_slow_lm_head(*arguments):
+        seen.append(assemble(*arguments))
+        return replace(seen[-1], stages=[flat(3), flat(2)], lm_head=flat(9), in_turn=False)
+
+    monkeypatch.setattr(tuning, "assemble", with_a_slow_lm_head)
+    config = Config(model=llama, device="cpu", pipeline=PipelineConfig(2), speculation=SpeculationConfig("none"))
+    with caplog.at_level(logging.INFO), Pipeline(config).load() as pipeline:
+        assert pipeline.plan.split == [3, 2]
+    assert all(seconds > 0 for curve in [*seen[0].stages, seen[0].lm_head] for seconds in curve)
+    assert "The next load will use them" in caplog.text and Pipeline(config).plan.split == [4, 1]
+
+
+@pytest.mark.parametrize(("head", "passes", "least_hit_rate"), [(0.1, 1, 0.25), (0.5, 0, 0.25), (9, 1, 1.8)])
+def test_the_heads_time_decides_when_it_runs(llama, tmp_path, monkeypatch, head, passes, least_hit_rate):
+    random_head(llama, tmp_path, [0, 2, 5])
+    monkeypatch.setattr(tuning, "assemble", lambda *_: Timings([flat(1), flat(0.5)], flat(0), flat(head)))
+    with local(llama, 2, "auto", head=tmp_path) as llm:
+        assert llm.report()["settings"]["speculation"]["passes"] == passes
+        assert llm.pipeline.driver.drafter._least_hit_rate == pytest.approx(least_hit_rate, abs=0.01)
+        (result,) = llm.generate([[1, 2, 3]], SamplingParams(max_tokens=40))
+    assert models.is_greedy(llama, [1, 2, 3], result.token_ids) and result.stats["accepted"] > 0
+
+
+def test_the_time_of_a_row_decides_the_width(llama, monkeypatch):
+    accepted = []
+    for per_row in (0.001, 0.1, 5):
+        stage = [1 + per_row * (rows - 1) for rows in MEASURED_ROWS]
+        monkeypatch.setattr(tuning, "assemble", lambda *_, stage=stage: Timings([stage] * 2, flat(0), flat(0)))
+        with local(llama, 2, "lookup", max_batch=1) as llm:
+            results = llm.generate([[1, 2, 3]] * 2, SamplingParams(max_tokens=60))
+        accepted.append(results[1].stats["accepted"])
+    assert accepted[0] > accepted[1] > 10 and accepted[2] == 0
+
+
+def test_a_tick_is_as_long_as_its_slowest_rank():
+    timings = Timings([flat(4), flat(3)], flat(2), flat(1), host_per_row=0.25)
+    assert [timings.tick(2), timings.tick_with_head(2, 0), timings.tick_with_head(2, 2)] == [5.5, 6.5, 7.5]
+    assert replace(timings, dedicated_head=True).tick_with_head(2, 0) == 6.5
+    assert replace(timings, in_turn=True).tick_with_head(2, 0) == 10.5
