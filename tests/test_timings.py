@@ -27,7 +27,7 @@ def flat(seconds):
 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("SPD_CACHE_DIR", str(tmp_path / "cache"))
 
 
 @pytest.fixture

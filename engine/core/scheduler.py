@@ -10,7 +10,7 @@ from spd.speculation.policies.base import Policy
 from spd.speculation.tree import Node, Tree
 from spd.stages.packet import CacheSize, Packet, PacketBuilder
 
-DEEPEST = 256  # the most positions that a draft tree may span, its root included; `Growth` walks it recursively
+DEEPEST = 256  # the most positions that a draft tree may span, its root included
 LEAST_CHUNK = 32  # in tokens; a smaller prefill chunk is not worth the cost of reading the weights
 
 

@@ -64,8 +64,8 @@ class SplitCache:
         machine = socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES"), cards, plan.device, plan.threads
         layout = len(plan.split), plan.dedicated_head, plan.dtype, plan.kernels, plan.graphs
         key = repr((FORMAT_VERSION, machine, layout, asdict(plan.spec), config.speculation, config.max_batch))
-        home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111 - never raises
-        self.path = home / "spd" / "splits" / f"{sha256(key.encode()).hexdigest()[:32]}.json"
+        home = os.environ.get("SPD_CACHE_DIR") or os.path.expanduser("~/.cache/spd")  # noqa: PTH111 - never raises
+        self.path = Path(home) / "splits" / f"{sha256(key.encode()).hexdigest()[:32]}.json"
 
     def load(self) -> list[int] | None:
         with suppress(OSError, ValueError, TypeError, KeyError, InputError):

@@ -8,6 +8,7 @@ from spd.comm.store import Placement, torchrun_place
 from spd.configs.schema import Config, SpeculationConfig
 from spd.engine.planning.memory import rank_needs, size_cache, warn_of_short_context
 from spd.engine.planning.plan import make_plan
+from spd.engine.runtime import tuning
 from spd.engine.runtime.group import transport_kind
 from spd.engine.runtime.rank import Rank
 from spd.speculation.stored import needs_download
@@ -27,6 +28,7 @@ def doctor(config: Config) -> int:
     if unfetched:
         config = replace(config, speculation=SpeculationConfig("none"))
     plan, method = make_plan(config, started.size if started and started.size > 1 else None)
+    tuning.prepare(config, plan, method)
     spec, local = plan.spec, config.pipeline.transport == "local"
     per_node = started.local_size if started and started.size > 1 else plan.ranks
     places = [Placement(rank, plan.ranks, rank % per_node, per_node) for rank in range(plan.ranks)]

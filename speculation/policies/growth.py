@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from heapq import heappop, heappush
-from itertools import count
 
 from spd.speculation.drafter import Drafter
 from spd.speculation.policies.base import Policy
@@ -11,6 +10,9 @@ from spd.speculation.readback import Readback
 from spd.speculation.tree import Node, Tree
 
 UNLISTED_CHANCE = 0.02  # The probability given to a draft in flight that is missing from its parent's latest guesses.
+# A candidate draft, in a heap with the likeliest first: (-its path's probability, a number for its parent, its index
+# among the parent's guesses, tree, parent). The number breaks ties: older trees first, and children before parents.
+Offer = tuple[float, int, int, Tree, Node]
 
 
 class Growth(Policy):
@@ -102,55 +104,67 @@ class Growth(Policy):
         return wanted
 
     def _choose(self, trees: Sequence[Tree], rows: int) -> list[tuple[Tree, Node]]:
-        # A heap of candidate drafts, most likely path first: (-path probability, the parent's number, which breaks
-        # ties, the index among the parent's guesses, tree, parent). It holds only each parent's best unused guess.
-        offers: list[tuple[float, int, int, Tree, Node]] = []
-        numbers = count()
-        guesses_after, siblings = self._own.guesses, self._siblings
         # A root that has not been sent yet takes one of its sequence's rows in this packet.
         room = {tree: self._width - (not tree.root.row) for tree in trees}
-
-        def offer(tree: Tree, node: Node, number: int, index: int) -> None:
-            """Offers the node's best unused guess from `index` on."""
-            guesses, children = node.guesses or (), node.children
-            for token, probability in guesses[index:] if index else guesses:
-                if token not in children:
-                    return heappush(offers, (-node.reach * probability, number, index, tree, node))
-                index += 1
-            return None
-
-        def visit(tree: Tree, node: Node, reach: float) -> None:
-            node.reach = reach
-            if node.position >= tree.last_position:
-                return
-            if (guesses := node.guesses) is None:
-                guesses = node.guesses = guesses_after(tree, node)
-            if node.children:
-                chances = dict(guesses)
-                for token, child in node.children.items():
-                    visit(tree, child, reach * chances.get(token, UNLISTED_CHANCE))
-                if siblings:
-                    offer(tree, node, next(numbers), 0)
-            elif guesses:
-                heappush(offers, (-reach * guesses[0][1], next(numbers), 0, tree, node))
-
-        for tree in trees:
-            if room[tree]:
-                visit(tree, tree.root, 1.0)
+        offers = self._offers([tree for tree in trees if room[tree]])
         drafts: list[tuple[Tree, Node]] = []
         while offers and rows < self.max_rows:
             negated, number, index, tree, parent = heappop(offers)
             if self._costs and -negated < self._costs.price(rows, parent.position):
                 break
-            if room[tree]:
-                room[tree] -= 1
-                rows += 1
-                assert parent.guesses
-                draft = tree.add(parent, parent.guesses[index][0])
-                draft.reach = -negated
-                drafts.append((tree, draft))
-                if room[tree]:
-                    if siblings:
-                        offer(tree, parent, number, index + 1)
-                    visit(tree, draft, -negated)
+            if not room[tree]:
+                continue
+            assert parent.guesses
+            draft = tree.add(parent, parent.guesses[index][0])
+            draft.reach = -negated
+            drafts.append((tree, draft))
+            rows += 1
+            room[tree] -= 1
+            if not room[tree]:
+                if not any(room.values()):
+                    break
+                continue
+            if self._siblings:
+                _offer(offers, number, tree, parent, index + 1)
+            if draft.position < tree.last_position:
+                if draft.guesses is None:
+                    draft.guesses = self._own.guesses(tree, draft)
+                if draft.guesses:
+                    heappush(offers, (negated * draft.guesses[0][1], rows, 0, tree, draft))
         return drafts
+
+    def _offers(self, trees: Sequence[Tree]) -> list[Offer]:
+        """Updates every node's `reach` from the latest guesses, and returns a heap of each node's best unused guess."""
+        offers: list[Offer] = []
+        number = 0
+        for tree in reversed(trees):
+            tree.root.reach = 1.0
+            pending = [tree.root]
+            while pending:
+                node = pending.pop()
+                if node.position >= tree.last_position:
+                    continue
+                number -= 1
+                if (guesses := node.guesses) is None:
+                    guesses = node.guesses = self._own.guesses(tree, node)
+                if node.children:
+                    chances = dict(guesses)
+                    for token, child in node.children.items():
+                        child.reach = node.reach * chances.get(token, UNLISTED_CHANCE)
+                        pending.append(child)
+                    if self._siblings:
+                        _offer(offers, number, tree, node, 0)
+                elif guesses:
+                    heappush(offers, (-node.reach * guesses[0][1], number, 0, tree, node))
+        return offers
+
+
+def _offer(offers: list[Offer], number: int, tree: Tree, node: Node, index: int) -> None:
+    """Offers the node's best guess, from `index` on, that is not a child yet."""
+    guesses = node.guesses or ()
+    while index < len(guesses):
+        guess = guesses[index]
+        if guess[0] not in node.children:
+            heappush(offers, (-node.reach * guess[1], number, index, tree, node))
+            return
+        index += 1

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -124,21 +124,19 @@ class SpdDrafter(Drafter):
         """Adds a row for each of the nodes and their ancestors, parents first, and notes its index in `indices`."""
         origin, types = self._origins.get(tree, 0), self._types
         added: dict[Node | None, tuple[Source, tuple[int, ...]]] = {None: (before_root, ())}  # (source, tail)
-
-        def add(node: Node) -> tuple[Source, tuple[int, ...]]:
-            parent, tail = added.get(node.parent) or add(node.parent)  # type: ignore[arg-type]
-            position, own = node.position - origin, (node.token, node.row, types[node.row])
-            if node.spare:
-                tail += (node.spare,)
-            indices[node] = builder.size
-            builder.add_row(0, position, node.spare or tree.home(position), tail)
-            sources.extend(own + parent)
-            added[node] = own, tail
-            return own, tail
-
-        for node in nodes:
-            if node not in added:
-                add(node)
+        pending = nodes[::-1]
+        while pending:
+            node = pending.pop()
+            if node.parent not in added:
+                pending += node, cast(Node, node.parent)
+            elif node not in added:
+                parent, tail = added[node.parent]
+                position, own = node.position - origin, (node.token, node.row, types[node.row])
+                if node.spare:
+                    tail += (node.spare,)
+                added[node], indices[node] = (own, tail), builder.size
+                builder.add_row(0, position, node.spare or tree.home(position), tail)
+                sources += own + parent
 
     def _receive(self, wanted: Wanted, results: NDArray[Any]) -> None:
         count, distributions = self.ranker.count, self.ranker.distributions
