@@ -1,5 +1,6 @@
 """Runs the product as real processes on loopback, each with a hard time limit."""
 
+import atexit
 import json
 import os
 import socket
@@ -7,14 +8,20 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import nullcontext
+from functools import cache
 from pathlib import Path
 
 import psutil
 
+from tests.forking import ForkServer
+
 ROOT = Path(__file__).parent.parent
 SPD = [sys.executable, str(ROOT / "launch.py")]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 LIMIT = 150
 PYTHONPATH = f"{ROOT}:{ROOT}/tests/startup"
+ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": PYTHONPATH, "CUDA_VISIBLE_DEVICES": ""}
 
 
 def free_port():
@@ -24,20 +31,38 @@ def free_port():
 
 def torchrun(ranks, *flags, script=ROOT / "launch.py", port=None):
     address = ["--master-addr", "127.0.0.1", "--master-port", port or free_port()]
-    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks, *address, *flags, script]
+    return [*TORCHRUN, "--nproc-per-node", ranks, *address, *flags, script]
+
+
+@cache
+def _fork_server():
+    server = ForkServer.start(os.environ | ENVIRONMENT)
+    atexit.register(server.stop)
+    return server
+
+
+def forks():
+    """Returns a context in which Python processes start with their imports done, if the system allows it."""
+    return _fork_server().replace_popen() if sys.platform == "linux" else nullcontext()
 
 
 class Run:
-    """A command and all that it starts, which are known by a mark in their environment."""
+    """A command and all that it starts, which are known by a mark in their environment.
 
-    def __init__(self, *command, cwd=None, **environment):
+    launch.py, torchrun and their ranks start as forks, unless `fresh` is set. Forks share the server's imports and its
+    seed for hashing strings, so a test of imports, of memory or of the ranks' agreement needs new interpreters.
+    """
+
+    def __init__(self, *command, cwd=None, fresh=False, **environment):
         self._mark = os.urandom(8).hex()
-        own = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": PYTHONPATH, "CUDA_VISIBLE_DEVICES": "", "SPD_TEST": self._mark}
         self._files = [tempfile.TemporaryFile() for _ in range(2)]  # noqa: SIM115
-        self.process = subprocess.Popen(
-            list(map(str, command)), cwd=cwd, env=os.environ | own | environment,
-            stdin=subprocess.DEVNULL, stdout=self._files[0], stderr=self._files[1],
-        )  # fmt: skip
+        command = list(map(str, command))
+        launches = command[:2] == SPD or command[:3] == TORCHRUN
+        with forks() if launches and not fresh else nullcontext():
+            self.process = subprocess.Popen(
+                command, cwd=cwd, env=os.environ | ENVIRONMENT | {"SPD_TEST": self._mark} | environment,
+                stdin=subprocess.DEVNULL, stdout=self._files[0], stderr=self._files[1],
+            )  # fmt: skip
 
     def __enter__(self):
         return self
@@ -57,7 +82,7 @@ class Run:
     def rank(self, rank):
         """A rank of torchrun's, or one that spd started."""
         for process in self.alive():
-            command = process.cmdline()
+            command = [word for word in process.cmdline() if word]  # a fork's ends in padding
             if process.info["environ"].get("RANK") == str(rank) or ("-c" in command and command[-1] == str(rank)):
                 return process
         raise LookupError(rank)

@@ -98,7 +98,7 @@ def test_a_script_under_torchrun_gets_the_same_on_every_rank(llama, tmp_path):
     prompt = tuple(models.random_prompt(40))
     answer = models.greedy(llama, prompt, TOKENS)
     (tmp_path / "case.json").write_text(json.dumps([llama, prompt, answer]))
-    done = run(*torchrun(3, script=ROOT / "tests/programs/under_torchrun.py"), tmp_path)
+    done = run(*torchrun(3, script=ROOT / "tests/programs/under_torchrun.py"), tmp_path, fresh=True)
     assert done.code == 0, done.stderr
     for rank in range(3):
         shared, dedicated, refusal = json.loads((tmp_path / f"{rank}.json").read_text())

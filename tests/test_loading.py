@@ -136,7 +136,7 @@ def test_no_rank_of_four_holds_much_more_than_its_share_of_a_gigabyte(tmp_path):
     )
     assert (tmp_path / "model.safetensors").stat().st_size > 1e9
 
-    done = run(*torchrun(4, script=ROOT / "tests/programs/peak_memory.py"), tmp_path)
+    done = run(*torchrun(4, script=ROOT / "tests/programs/peak_memory.py"), tmp_path, fresh=True)
     (tmp_path / "model.safetensors").unlink()
     assert done.code == 0, done.stderr
     for rank in range(4):
