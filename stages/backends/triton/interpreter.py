@@ -6,8 +6,8 @@ bfloat16, and a matrix product that rounds a row the same way wherever it lies i
 """
 
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from itertools import product
@@ -45,9 +45,23 @@ class Interpreter(Card):
 
 @contextmanager
 def _interpreting() -> Iterator[None]:
-    with ExitStack() as undo:
-        scope = interpreter._patch_lang(_sees_the_language)
-        undo.callback(scope.restore)
+    scope = interpreter._LangPatchScope()
+    try:
+        for patch in _patches():
+            scope.set_attr(*patch)
+        yield
+    finally:
+        scope.restore()
+
+
+@cache
+def _patches() -> list[tuple[Any, str, Any]]:
+    """Returns the (owner, attribute, value) settings that turn the interpreter on.
+
+    They are kept, because Triton takes longer to find them than a small kernel takes to run.
+    """
+    scope = interpreter._patch_lang(_sees_the_language)
+    try:
         for kind in (JITFunction, interpreter.InterpretedFunction):
             scope.set_attr(kind, "__call__", lambda function, *a, **k: _rewritten(function.fn)(*a, **k))
         scope.set_attr(tl.tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
@@ -55,7 +69,17 @@ def _interpreting() -> Iterator[None]:
         scope.set_attr(_builder, "cast_impl", _cast)
         scope.set_attr(_builder, "create_dot", _dot)
         scope.set_attr(_builder, "create_splat", _splat)
-        yield
+        # These only save time. Every operation of a kernel builds types and shapes, from a small set.
+        scope.set_attr(tl.block_type, "__init__", _init_block_type)
+        scope.set_attr(tl.block_type, "with_element_ty", _with_element_type)
+        scope.set_attr(tl.block_type, "to_ir", lambda block, _: block)
+        scope.set_attr(tl.tensor, "__init__", _init_tensor)
+        scope.set_attr(interpreter, "_get_np_dtype", _numpy_dtype)
+        scope.set_attr(_builder, "create_masked_load", _masked_load)
+        changed = dict.fromkeys((owner, name) for owner, name, _ in scope._changes)
+        return [(owner, name, vars(owner)[name]) for owner, name in changed]
+    finally:
+        scope.restore()
 
 
 def _sees_the_language() -> None:
@@ -96,3 +120,55 @@ def _dot(a: Any, b: Any, total: Any, *_: Any) -> Any:
     """Multiplies in float64, because NumPy's float32 product rounds a row differently by its place in the tile."""
     exact = _values(a).astype(np.float64) @ _values(b).astype(np.float64) + total.data
     return interpreter.TensorHandle(exact.astype(total.data.dtype), total.dtype.scalar)
+
+
+def _memoised(function: Callable[..., Any], key: Callable[..., Hashable]) -> Callable[..., Any]:
+    """Like functools.cache, for arguments that cannot be hashed. Triton's types have names that identify them."""
+    results: dict[Hashable, Any] = {}
+
+    def memoised(*arguments: Any) -> Any:
+        name = key(*arguments)
+        if name not in results:
+            results[name] = function(*arguments)
+        return results[name]
+
+    return memoised
+
+
+def _attributes(kind: Any) -> Callable[..., dict[str, Any]]:
+    """Returns a function that gives the attributes which Triton's own `kind.__init__` sets for its arguments."""
+    init = kind.__init__
+
+    def attributes(*arguments: Any) -> dict[str, Any]:
+        init(blank := object.__new__(kind), *arguments)
+        return vars(blank)
+
+    return attributes
+
+
+_block_attributes = _memoised(
+    _attributes(tl.block_type), lambda element, shape: (element.name, *[getattr(n, "value", n) for n in shape])
+)
+_tensor_attributes = _memoised(_attributes(tl.tensor), lambda _, kind: kind.name)
+_with_element_type = _memoised(tl.block_type.with_element_ty, lambda block, element: (block.name, element.name))
+_numpy_dtype = _memoised(interpreter._get_np_dtype, lambda kind: kind.name)
+_load = _builder.create_masked_load
+
+
+def _init_block_type(block: Any, element_ty: Any, shape: Any) -> None:
+    vars(block).update(_block_attributes(element_ty, shape))
+
+
+def _init_tensor(tensor: Any, handle: Any, kind: Any) -> None:
+    vars(tensor).update(_tensor_attributes(None, kind), handle=handle)
+
+
+def _masked_load(pointers: Any, mask: Any, other: Any, *options: Any) -> Any:
+    """Gives Triton only the lanes that are read. It is slow for each lane, and a small model fills little of a tile."""
+    if other is None or mask.data.size < 1024:
+        return _load(pointers, mask, other, *options)
+    lanes = mask.data.astype(bool, copy=False)
+    read = _load(*(replace(each, data=each.data[lanes]) for each in (pointers, mask, other)), *options)
+    values = other.data.astype(read.data.dtype)
+    values[lanes] = read.data
+    return replace(read, data=values)
