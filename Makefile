@@ -10,8 +10,9 @@ demo: .venv/installed
 	$(BIN)/spd pipeline.stages=2 device=$(DEVICE) speculation=spd sampling.max_tokens=256 \
 		prompt='Explain, step by step, how a rainbow forms.'
 
+# Bytecode is cached even where the environment forbids it, because many processes import the same modules.
 test: .venv/installed-test
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # A GPU machine often has PyTorch already, and no network.
 gpu-check:

@@ -8,6 +8,23 @@ import torch
 from tests import models, processes
 
 SHARED = Path(__file__).parents[2] / "shared"
+# Libraries read these as they load, so they apply to xdist's workers and to the processes that tests start.
+THRIFT = {
+    # Idle threads of NumPy's BLAS and of OpenMP would spin, on cores that the other worker needs.
+    "OPENBLAS_NUM_THREADS": "1",
+    "OMP_WAIT_POLICY": "passive",
+}
+LONG_TESTS = ("test_triton_compile.py", "test_install.py")
+
+
+def pytest_configure():
+    for name, value in THRIFT.items():
+        os.environ.setdefault(name, value)
+
+
+def pytest_collection_modifyitems(items):
+    """Long tests go first, so that the workers finish together."""
+    items.sort(key=lambda item: item.path.name not in LONG_TESTS)
 
 
 def pytest_collection_finish():
