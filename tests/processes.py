@@ -50,7 +50,7 @@ class Run:
     """A command and all that it starts, which are known by a mark in their environment.
 
     launch.py, torchrun and their ranks start as forks, unless `fresh` is set. Forks share the server's imports and its
-    seed for hashing strings, so a test of imports, of memory or of the ranks' agreement needs new interpreters.
+    seed for hashing strings, so a test of imports or of the ranks' agreement needs new interpreters.
     """
 
     def __init__(self, *command, cwd=None, fresh=False, **environment):

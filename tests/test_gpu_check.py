@@ -18,7 +18,7 @@ from spd.stages.backends.torch.backend import TorchBackend
 from spd.stages.backends.triton.backend import TritonBackend
 from spd.stages.backends.triton.interpreter import Interpreter
 from tests import doubles
-from tests.processes import run
+from tests.processes import forks, run
 
 CPU, TINY = torch.device("cpu"), llama_config(32, 48, 2, 4, 2, 96)
 WORKLOAD = Workload(short=3, long=6, prefill=5, batch=2, tokens=1, rounds=1)
@@ -46,7 +46,8 @@ def check(shapes=None, seconds=600):
 def test_the_checks_pass_with_two_ranks_as_two_machines_and_notice_a_stale_graph(stand_ins, monkeypatch):
     monkeypatch.setattr(correctness, "TOKENS", 64)  # as in the ranks' own processes
     checks = check()
-    assert checks.run() == 0
+    with forks():
+        assert checks.run() == 0
     assert list(checks.verdicts.values()) == ["ok", "skipped", "ok", "ok", "ok", "skipped"]
     monkeypatch.setattr(doubles.Recording, "__call__", lambda recording: recording._output)
     with pytest.raises(AssertionError, match="logits differ"):

@@ -8,7 +8,6 @@ import huggingface_hub
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
 
 from spd import InputError, SamplingParams
 from spd.configs.schema import Config, PipelineConfig, SpeculationConfig
@@ -122,6 +121,19 @@ def test_doctor_says_when_a_model_does_not_fit(tmp_path, capsys):
     assert "does not fit" in capsys.readouterr().out
 
 
+def save_zeros(shapes, path):
+    """Writes a safetensors file of bfloat16 zeros. They are a hole in the file, which takes no time to write."""
+    entries, end = {}, 0
+    for name, x in sorted(shapes.items()):
+        start, end = end, end + 2 * x.numel()
+        entries[name] = {"dtype": "BF16", "shape": x.shape, "data_offsets": [start, end]}
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(8 + len(header) + end)
+
+
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="reads the peak from Linux's /proc")
 def test_no_rank_of_four_holds_much_more_than_its_share_of_a_gigabyte(tmp_path):
     config = transformers.LlamaConfig(
@@ -131,12 +143,10 @@ def test_no_rank_of_four_holds_much_more_than_its_share_of_a_gigabyte(tmp_path):
     config.save_pretrained(tmp_path)
     with torch.device("meta"):
         shapes = transformers.LlamaForCausalLM(config).state_dict()
-    save_file(
-        {name: torch.zeros(x.shape, dtype=torch.bfloat16) for name, x in shapes.items()}, tmp_path / "model.safetensors"
-    )
+    save_zeros(shapes, tmp_path / "model.safetensors")
     assert (tmp_path / "model.safetensors").stat().st_size > 1e9
 
-    done = run(*torchrun(4, script=ROOT / "tests/programs/peak_memory.py"), tmp_path, fresh=True)
+    done = run(*torchrun(4, script=ROOT / "tests/programs/peak_memory.py"), tmp_path)
     (tmp_path / "model.safetensors").unlink()
     assert done.code == 0, done.stderr
     for rank in range(4):
