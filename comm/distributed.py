@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from spd.comm.store import LOOPBACK, Placement, Store
-from spd.comm.transport import PeerLost, Transfers, Transport
+from spd.comm.transport import PeerLost, RankFailure, Transfers, Transport
 
 # A message's first send has this fixed size. It holds the length and the first bytes; any rest is a second send.
 FRAME_BYTES = 4096
@@ -111,6 +111,7 @@ class NcclTransport(GlooTransport):
         if store.port is not None:  # spd started these ranks itself, so they are all on one host
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         bound: dict[str, Any] = {"device_id": device} if device.type == "cuda" else {}
+        self._store = store
         self._tensors: Any
         if not dist.is_initialized():
             prefixed = dist.PrefixStore(backend, store.torch_store)
@@ -126,10 +127,16 @@ class NcclTransport(GlooTransport):
         dist.all_reduce(torch.zeros(1, device=device), group=self._tensors)
 
     def exchange(self, sends: Transfers = (), receives: Transfers = ()) -> None:
+        self.check()
         batch = [dist.P2POp(dist.irecv, x, peer, self._tensors) for peer, x in receives]
         batch += [dist.P2POp(dist.isend, x, peer, self._tensors) for peer, x in sends]
         for work in dist.batch_isend_irecv(batch) if batch else ():
             work.wait()
+
+    def check(self, thorough: bool = False) -> None:
+        # Every rank posts a failure to the store before it aborts.
+        if self._tensors is None or (thorough and self._store.get("failure")):
+            raise RankFailure("another rank has failed")
 
     def add_up(self, tensor: Tensor) -> None:
         dist.all_reduce(tensor, group=self._tensors)

@@ -1,6 +1,7 @@
 """The in-process transport: ranks are threads, and the rules are as strict as NCCL's.
 
-Where NCCL would hang or corrupt data, this raises.
+Where NCCL would hang or corrupt data, this raises. With `aborts_quietly`, a receive that a failure cuts short
+returns garbage instead, as NCCL's does after an abort.
 """
 
 import threading
@@ -13,7 +14,8 @@ from spd.comm.transport import RankFailure, Transfers, Transport
 
 
 class LocalNetwork:
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, aborts_quietly: bool = False) -> None:
+        self.aborts_quietly = aborts_quietly
         self.changed = threading.Condition()
         self.failure: RankFailure | None = None
         # These queues are keyed by (source rank, destination rank). A send and a receive leave their queues together,
@@ -86,7 +88,17 @@ class LocalTransport(Transport):
                 network.match(edge)
             network.changed.notify_all()
             what = f"to send to {[peer for peer, _ in sends]} and receive from {[p for p, _ in receives]}"
-            network.wait(self._rank, lambda: not any(queues[edge] for queues, edge, _ in mine), what)
+            try:
+                network.wait(self._rank, lambda: not any(queues[edge] for queues, edge, _ in mine), what)
+            except RankFailure:
+                if sends or not network.aborts_quietly:
+                    raise
+                for _, tensor in receives:
+                    tensor.fill_(1)
+
+    def check(self, thorough: bool = False) -> None:
+        if self._network.failure:
+            raise self._network.failure
 
     def close(self, failed: bool = False) -> None:
         with self._network.changed:

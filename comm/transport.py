@@ -40,6 +40,13 @@ class Transport(ABC):
     def exchange(self, sends: Transfers = (), receives: Transfers = ()) -> None:
         """Runs the sends and receives concurrently, as one group. The rank's next group starts after all of them."""
 
+    def check(self, thorough: bool = False) -> None:  # noqa: B027 - most transports raise in `exchange` itself
+        """Raises RankFailure if what has been received may be garbage. Call it after a sync, before using the result.
+
+        An aborted NCCL receive returns with its buffer unfilled. With `thorough`, this also finds a failure that only
+        other ranks know of so far, and whose garbage they may have passed on. That takes a round trip.
+        """
+
     @abstractmethod
     def close(self, failed: bool = False) -> None:
         """Releases the connections. If `failed` is set, it does not wait for any peer."""
@@ -61,6 +68,9 @@ class Rotated(Transport):
 
     def exchange(self, sends: Transfers = (), receives: Transfers = ()) -> None:
         self._inner.exchange(*([(self._ranks[peer], x) for peer, x in each] for each in (sends, receives)))
+
+    def check(self, thorough: bool = False) -> None:
+        self._inner.check(thorough)
 
     def close(self, failed: bool = False) -> None:
         self._inner.close(failed)

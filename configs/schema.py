@@ -25,6 +25,8 @@ class SamplingParams:
     frequency_penalty: float | None = None
     logprobs: int | None = None  # how many alternatives to report beside each token
     n: int | None = None
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
 
 
 @dataclass

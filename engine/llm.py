@@ -15,7 +15,7 @@ from spd.engine.requests.request import Choice, Result
 from spd.engine.runtime.pipeline import Pipeline
 from spd.engine.runtime.report import make_report
 from spd.speculation.method import Method
-from spd.stages.errors import InputError
+from spd.stages.errors import GenerationError, InputError
 
 
 class LLM:
@@ -132,12 +132,18 @@ class LLM:
                     requests.append(maker.make(number, prompt, maker.settings(number, shared, settings), style))
                 except InputError as error:
                     raise InputError(f"Prompt {number}: {error}") from None
-            for _ in self.pipeline.engine.run(requests):
+            for _ in self.pipeline.engine.run(requests, yields_failed=True):
                 pass
-            yield [asdict(request.result()) for request in requests]
+            errors = [f"Prompt {request.id}: {request.error}" for request in requests if request.error]
+            yield [asdict(request.result()) for request in requests], errors
 
-        (raw,) = self._on_every_rank(results)
-        return [Result(**each | {"choices": [Choice(**choice) for choice in each["choices"]]}) for each in raw]
+        ((raw, errors),) = self._on_every_rank(results)
+        found = [Result(**each | {"choices": [Choice(**choice) for choice in each["choices"]]}) for each in raw]
+        if errors:
+            error = GenerationError(f"{len(errors)} of {len(found)} prompts failed. {errors[0]}")
+            error.results = found
+            raise error
+        return found
 
     def stream(
         self,
@@ -183,8 +189,8 @@ class LLM:
                 for value in values:
                     self.pipeline.share({"value": value})
                     yield value
-        except InputError as error:
-            refusal = str(error)
+        except (InputError, GenerationError) as error:
+            refusal = isinstance(error, InputError), str(error)
             raise
         finally:
             if not self.pipeline.closed:
@@ -195,7 +201,8 @@ class LLM:
         for message in self.pipeline.serve():
             if "end" in message:
                 if message["end"]:
-                    raise InputError(message["end"])
+                    is_input, text = message["end"]
+                    raise (InputError if is_input else GenerationError)(text)
                 return
             try:
                 if listening:

@@ -17,12 +17,13 @@ if TYPE_CHECKING:
     from spd.configs.schema import SamplingParams
     from spd.engine.llm import LLM
     from spd.engine.requests.request import Choice, Result
-    from spd.stages.errors import InputError
+    from spd.stages.errors import GenerationError, InputError
 
-__all__ = ["LLM", "Choice", "InputError", "RankFailure", "Result", "SamplingParams"]
+__all__ = ["LLM", "Choice", "GenerationError", "InputError", "RankFailure", "Result", "SamplingParams"]
 _HOMES = {
     "LLM": "engine.llm",
     "Choice": "engine.requests.request",
+    "GenerationError": "stages.errors",
     "InputError": "stages.errors",
     "RankFailure": "comm.transport",
     "Result": "engine.requests.request",

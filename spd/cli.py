@@ -68,7 +68,7 @@ def _run(raw: DictConfig, line: CommandLine) -> int:
     from spd.engine.jobs.output import OutputError
     from spd.engine.runtime.group import Interrupted
     from spd.engine.tasks.run import run_task
-    from spd.stages.errors import InputError
+    from spd.stages.errors import GenerationError, InputError
 
     def interrupt(number: int, _: object) -> None:
         for each in (signal.SIGINT, signal.SIGTERM):
@@ -87,7 +87,7 @@ def _run(raw: DictConfig, line: CommandLine) -> int:
         code, message, failure = 128 + error.signal_number, f"Stopped by {error}.{advice}", error
     except BrokenPipeError as error:
         code, message, failure = 128 + signal.SIGPIPE, "", error
-    except (RankFailure, OutputError) as error:
+    except (RankFailure, OutputError, GenerationError) as error:
         code, message, failure = FAILED, str(error), error
         if isinstance(error, RankFailure) and error.__cause__:
             traceback.print_exception(error.__cause__)

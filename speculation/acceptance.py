@@ -27,10 +27,12 @@ def by_ratio(logits: Tensor, draw: Draw, proposal: Proposal, kernels: SamplerKer
     """
     settings = settings_of([draw], logits.device)
     p = kernels.filtered(logits, settings)[0].softmax(0)
-    q = proposal.probabilities
+    # A drafter with NaN logits has sampled from no distribution. Its draft is rejected, and p itself is sampled.
+    is_valid = proposal.probabilities.sum().isfinite()
+    q = proposal.probabilities.where(is_valid, 0)
     token = to_device([proposal.token], torch.int64, logits)
     residual = (p - q).clamp(min=0)
     accepted = (uniform([draw], token, ACCEPTANCE)[0] * q[token] < p[token]) | (residual.sum() == 0)
     vocabulary = torch.arange(len(p), device=p.device)
     replacement = kernels.perturbed(residual.log()[None], settings, vocabulary).argmax(1)
-    return torch.where(accepted, token, replacement)
+    return torch.where(accepted & is_valid, token, replacement)

@@ -25,6 +25,7 @@ Rule = Callable[[Tensor, Tensor], Tensor]
 
 # The columns of a row's result. From BEST on, the likeliest tokens alternate with their logprobs.
 TOKEN, LOGPROB, PROBE_LOGPROB, BEST = range(4)
+NOT_FINITE = -1  # With `checked`, this is the token of a row that has a NaN or an infinity among its logits.
 GRAPH_LOGPROBS = 20  # OpenAI's limit. A request for more likeliest tokens is sampled eagerly.
 EDITS_PER_ROW = 2048  # The largest graph has room to penalise this many logits per row, on average.
 
@@ -46,11 +47,13 @@ class TokenChooser:
         most_rows: int,
         *,
         best: int | None = None,  # the least that every call reports; see `Variant`
+        checked: bool = False,
         feed: Tensor | None = None,  # [most_rows]; each call also leaves its tokens here, on the device
     ) -> None:
         """`source` is the buffer in which a stage's graphs leave their output."""
         self._backend, self.kernels = backend, backend.sampler
         self.lm_head, self._vocabulary, self._feed = lm_head, vocabulary, feed
+        self._checked = checked
         self._best = None if best is None else min(best, vocabulary)
         # Besides the plain graphs, there are full ones, for any penalties and logprobs that requests ask for.
         self._plain = [Variant(noisy, self._best) for noisy in (False, True)]
@@ -124,13 +127,16 @@ class TokenChooser:
             tokens = variant.rule(scores, tokens)
         if self._feed is not None:
             self._feed[: len(tokens)] = tokens
+        reported = tokens
+        if self._checked:
+            reported = tokens.where(logits.sum(1, dtype=self._backend.precise_dtype).isfinite(), NOT_FINITE)
         if variant.best is None:
-            return tokens[:, None]
+            return reported[:, None]
         best, total = kernels.likeliest(logits, variant.best)
         listed = torch.cat([tokens[:, None], settings.probes[:, None], best], 1)
         logprobs = logits.gather(1, listed).double() - total
         pairs = torch.stack([best.double(), logprobs[:, 2:]], 2).flatten(1)
-        return torch.cat([tokens[:, None].double(), logprobs[:, :2], pairs], 1)
+        return torch.cat([reported[:, None].double(), logprobs[:, :2], pairs], 1)
 
 
 def _seeded_rule(scores: Tensor, tokens: Tensor) -> Tensor:

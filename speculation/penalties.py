@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,11 +14,20 @@ class Penalties:
     def __init__(self, repetition: float, presence: float, frequency: float, prompt: Iterable[int]) -> None:
         self._repetition, self._presence, self._frequency = repetition, presence, frequency
         self._times: Counter[int] = Counter()
-        self._places = {token: place for place, token in enumerate(prompt if repetition != 1 else ())}
-        # A line for each token in `_places`, in the form that `SamplerKernels.penalise` takes, and room for more.
-        self._edits = np.zeros((len(self._places) + 64, 4))
-        self._edits[: len(self._places), 1] = list(self._places)
-        self._edits[:, 2] = repetition
+        self._prompt = prompt if repetition != 1 else ()
+
+    # These two are built on first use, so that a sequence takes no memory for them while it waits.
+    @cached_property
+    def _places(self) -> dict[int, int]:
+        return {token: place for place, token in enumerate(self._prompt)}
+
+    @cached_property
+    def _edits(self) -> NDArray[np.float64]:
+        """A line for each token in `_places`, in the form that `SamplerKernels.penalise` takes, and room for more."""
+        edits = np.zeros((len(self._places) + 64, 4))
+        edits[: len(self._places), 1] = list(self._places)
+        edits[:, 2] = self._repetition
+        return edits
 
     def add(self, token: int) -> None:
         """Counts a committed token."""

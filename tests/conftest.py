@@ -32,6 +32,12 @@ def pytest_collection_finish():
     gc.freeze()  # as in startup/sitecustomize.py
 
 
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    """Keeps a split that one test has measured from the others, and from the user's own runs."""
+    monkeypatch.setenv("SPD_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

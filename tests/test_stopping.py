@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from spd import InputError, SamplingParams
+from spd.engine.requests.detokenizer import StopStrings, TextStream
 from spd.engine.requests.prompts import Style, request_maker
-from spd.engine.requests.text import TextStream
 from spd.stages.families import describe_model
 from spd.stages.loading.source import Source
 from tests import models
@@ -65,7 +65,11 @@ def test_a_request_fills_the_context_and_no_more(llama):
 
 
 def streamed(pieces, stops, every):
-    stream, shown, count = TextStream(lambda tokens: "".join(pieces[token] for token in tokens), stops), [], 0
+    stream, shown, count = (
+        TextStream(lambda tokens: "".join(pieces[token] for token in tokens), StopStrings(stops)),
+        [],
+        0,
+    )
     for count in range(1, len(pieces) + 1):
         if stream.push(count - 1):
             break
@@ -98,7 +102,7 @@ def maker(chatty):
 
 @pytest.mark.parametrize("every", range(1, 6))
 def test_a_stream_never_splits_a_character(maker, every):
-    stream, pieces = TextStream(maker.tokenizer.decode, []), []
+    stream, pieces = TextStream(maker.tokenizer.decode), []
     for count, token in enumerate(maker.tokenizer.encode("한🙂é a"), 1):
         stream.push(token)
         if count % every == 0:

@@ -25,11 +25,6 @@ def flat(seconds):
     return [seconds] * len(MEASURED_ROWS)
 
 
-@pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("SPD_CACHE_DIR", str(tmp_path / "cache"))
-
-
 @pytest.fixture
 def planned(tmp_path):
     """Plans a model of 32 equal layers on 4 stages, as a load would."""
@@ -89,7 +84,7 @@ def test_ranks_in_processes_time_themselves_and_the_text_stays(llama, monkeypatc
     assert "The next load will use them" in caplog.text and Pipeline(config).plan.split == [4, 1]
 
 
-@pytest.mark.parametrize(("head", "passes", "least_hit_rate"), [(0.1, 1, 0.25), (0.5, 0, 0.25), (9, 1, 1.8)])
+@pytest.mark.parametrize(("head", "passes", "least_hit_rate"), [(0.05, 1, 0.25), (0.5, 0, 0.25), (9, 1, 1.8)])
 def test_the_heads_time_decides_when_it_runs(llama, tmp_path, monkeypatch, head, passes, least_hit_rate):
     random_head(llama, tmp_path, [0, 2, 5])
     monkeypatch.setattr(tuning, "assemble", lambda *_: Timings([flat(1), flat(0.5)], flat(0), flat(head)))

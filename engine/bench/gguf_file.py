@@ -59,7 +59,7 @@ def write_gguf(path: Path, source: Source, spec: ModelSpec, dtype: str) -> None:
         write("rope_freqs", slowing)
     write("token_embd", read("embed_tokens", spec.vocab_size, hidden))
     write("output_norm", read("norm", hidden))
-    if not spec.tied:
+    if "lm_head.weight" in weights.names:
         write("output", weights.tensor("lm_head.weight", spec.vocab_size, hidden))
     queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
     for layer in range(spec.num_layers):

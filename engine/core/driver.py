@@ -56,7 +56,7 @@ class Driver:
         best = self.drafter.ranked or (0 if policy.review else None)
         most_rows = min(policy.max_rows, self.scheduler.max_batch * self.scheduler.lookahead)
         self.chooser = TokenChooser(
-            target.backend, self.final, target.lm_head, target.spec.vocab_size, most_rows, best=best
+            target.backend, self.final, target.lm_head, target.spec.vocab_size, most_rows, best=best, checked=True
         )
         self.ticks = 0
         # During a tick, entry i is the packet that stage i runs, or None if that stage is idle.
@@ -104,6 +104,7 @@ class Driver:
                 taps = levels if count == levels.shape[0] else levels[:count]
                 self.policy.drafter.observe(oldest.rows, self.topology.first_tap[-1], taps)
             readback.fetch()
+            self.transport.check()
             gained = verification.commit(self.ticks)
 
         if prefilling:
@@ -166,6 +167,7 @@ class Driver:
         return levels
 
     def _retire(self, ended: list[Sequence]) -> list[Request]:
+        self.transport.check(thorough=True)
         finished = []
         for sequence in dict.fromkeys(ended):
             self.scheduler.release(sequence)

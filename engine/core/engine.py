@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, closing
 
 from spd.engine.core.driver import Driver
 from spd.engine.requests.request import Request
+from spd.stages.errors import GenerationError
 
 
 class Engine:
@@ -59,10 +60,11 @@ class Engine:
         while self._driver.has_packets_in_flight:
             self.step()
 
-    def run(self, requests: Iterable[Request]) -> Generator[list[Request], None, None]:
+    def run(self, requests: Iterable[Request], yields_failed: bool = False) -> Generator[list[Request], None, None]:
         """Takes requests from the iterable as the batch has room, and yields the requests that each step finishes.
 
-        Closing the generator early aborts the unfinished requests.
+        A request that fails raises GenerationError, unless `yields_failed` is set. Closing the generator early aborts
+        the unfinished requests.
         """
         if self._is_running:
             raise RuntimeError("A stream is still open on this pipeline. Finish or close it first.")
@@ -74,7 +76,11 @@ class Engine:
                     self.add(request)
                 if not self.has_unfinished:
                     return
-                yield self.step()
+                finished = self.step()
+                for request in finished:
+                    if request.error and not yields_failed:
+                        raise GenerationError(request.error)
+                yield finished
         finally:
             self._is_running = False
             if not self._has_failed:

@@ -37,6 +37,9 @@ class Totals:
 
     def add_request(self, request: Request) -> None:
         self.requests += 1
+        if request.error:
+            self.failed += 1
+            return
         self.prompt_tokens += len(request.prompt)
         for sequence in request.sequences:
             self.first_tokens += 1

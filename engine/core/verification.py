@@ -10,7 +10,7 @@ from torch import Tensor
 from spd.engine.core.scheduler import InFlightPacket, SequenceRows
 from spd.engine.requests.request import Sequence
 from spd.speculation.acceptance import by_ratio
-from spd.speculation.choosing import BEST, LOGPROB, PROBE_LOGPROB, TOKEN, Pick, TokenChooser
+from spd.speculation.choosing import BEST, LOGPROB, NOT_FINITE, PROBE_LOGPROB, TOKEN, Pick, TokenChooser
 from spd.speculation.policies.base import Policy, Verdict
 from spd.speculation.readback import Readback
 from spd.speculation.sampling import Draw
@@ -98,7 +98,7 @@ class Verification:
         return {tree for tree, i in places if i is not None and self._results[i][TOKEN] not in tree.root.children}
 
     def commit(self, tick: int) -> list[Sequence]:
-        """Appends the verified tokens to their sequences. Returns each sequence once per token that it gained."""
+        """Appends the verified tokens to their sequences. Returns each sequence once per token, or for a failure."""
         gained = []
         places, results, drafter = self._places, self._results, self._drafter
         overruled = self._revise() if self._review else ()
@@ -111,6 +111,10 @@ class Verification:
             while root in places and not sequence.finish_reason:
                 result = results[places[root]]
                 token = int(result[TOKEN])
+                if token == NOT_FINITE:
+                    sequence.fail_on_logits()
+                    gained.append(sequence)
+                    break
                 tree.finished.append((root.position, root.row))
                 best = []
                 if ranked > BEST:
@@ -133,10 +137,11 @@ class Verification:
         """Lets the policy's review change the results. Returns the nodes after which it has replaced the token."""
         assert self._review
         pairs = list(zip(self._places, self._results, strict=True))
-        verdicts = {node: Verdict(int(row[TOKEN]), row[LOGPROB], row[PROBE_LOGPROB]) for node, row in pairs}
+        verdicts = {node: Verdict(max(0, int(row[TOKEN])), row[LOGPROB], row[PROBE_LOGPROB]) for node, row in pairs}
         self._review.revise(self.nodes, verdicts)
         for node, row in pairs:
-            row[TOKEN], row[LOGPROB] = verdicts[node].token, verdicts[node].logprob
+            if row[TOKEN] != NOT_FINITE:
+                row[TOKEN], row[LOGPROB] = verdicts[node].token, verdicts[node].logprob
         return {node for node, verdict in verdicts.items() if verdict.overruled}
 
 

@@ -15,6 +15,7 @@ from spd.engine.requests import params
 from spd.stages.loading.source import Source
 
 VERSION = "1"
+TRY_AGAIN = f"{VERSION}-again"  # marks a request that failed while it ran; it matches no line, so a rerun replaces it
 PARTS = ("model or dtype", "sampling settings or use of cospec", "prompt or chat settings")
 SAMPLES, SAMPLE_BYTES = 512, 4096
 

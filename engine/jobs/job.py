@@ -5,6 +5,7 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict
+from math import inf
 from typing import Any
 
 from spd.engine.jobs import fingerprint
@@ -47,12 +48,13 @@ class Job:
             """
             pragma cache_size = -512;
             create table seen (key blob primary key, place int, line int);
-            create table results (key blob primary key, fingerprint text);
+            create table results (key blob primary key, fingerprint text, prompt int, cut int);
             create table errors (number int primary key, fingerprint text, current int);
             create index by_fingerprint on errors (fingerprint);
             """
         )
-        self.total = self._done = 0
+        self.total = self._done = self._cut_short = 0
+        self._first_cut: Any = None
         self._running: dict[Request, tuple[Line, str]] = {}
         self._unsynced = False
 
@@ -61,11 +63,11 @@ class Job:
 
         It needs no weights and does not modify the output, so a mismatch is reported at once and does no harm.
         """
-        for number, key, mark, failed in self._output.written():
+        for number, key, mark, failed, cut in self._output.written():
             if failed:
                 self._ids.execute("insert into errors values (?, ?, 0)", (number, mark))
             else:
-                self._ids.execute("insert or replace into results values (?, ?)", (_blob(key), mark))
+                self._ids.execute("insert or replace into results values (?, ?, ?, ?)", (_blob(key), mark, *cut))
         for line, settings in self._lines():
             self.total += 1
             earlier = None if line.error else self._finished(line)
@@ -85,19 +87,37 @@ class Job:
         totals = self._pipeline.totals
         self._drop_outdated_errors()
         with Progress("job", self.total, "requests", self._done, shown=not echo) as progress, closing(self._ids):
-            with closing(self._pipeline.engine.run(self._requests(progress))) as ticks:
+            with closing(self._pipeline.engine.run(self._requests(progress), yields_failed=True)) as ticks:
                 for finished in ticks:
                     for request in self._running if echo else ():
                         if stream := request.sequences[0].stream:
                             print(stream.take(), end="\n" if request in finished else "", flush=True)
                     for request in finished:
-                        line, mark = self._running.pop(request)
-                        model, tokenizer = self._pipeline.config.model, self._pipeline.maker.tokenizer
-                        self._write(line.answer(request.result(), model, tokenizer), mark)
+                        self._finish(request)
                     self._sync()
                     rate = "" if totals.acceptance is None else f", acceptance {totals.acceptance:.2f}"
                     progress.advance(len(finished), f"{totals.tokens_so_far / progress.seconds:.1f} tokens/s{rate}")
             self._sync()
+        if self._cut_short:
+            log.warning(
+                "%d answers in %s were cut short by an earlier run's shorter context, such as that of id %r. They are "
+                "kept. To have them in full, delete their lines and run again.",
+                self._cut_short, self._output.path, self._first_cut,
+            )  # fmt: skip
+
+    def _finish(self, request: Request) -> None:
+        line, mark = self._running.pop(request)
+        if request.error:
+            self._show_error(line, request.error)
+            line.error = request.error
+            self._write(line.refusal(), fingerprint.TRY_AGAIN)
+        else:
+            model, tokenizer = self._pipeline.config.model, self._pipeline.maker.tokenizer
+            self._write(line.answer(request.result(), model, tokenizer), mark)
+
+    def _show_error(self, line: Line, reason: str) -> None:
+        if self._pipeline.totals.failed <= MOST_ERRORS_SHOWN:
+            log.warning("line %d: %s", line.line, reason)
 
     def _lines(self) -> Iterator[tuple[Line, dict[str, Any]]]:
         """Yields each line with its resolved settings. If lines share an id, all after the first valid one fail."""
@@ -126,6 +146,12 @@ class Job:
     def _is_answered(self, line: Line) -> bool:
         return not line.error and self._finished(line) is not None
 
+    def _note_if_cut_short(self, line: Line, settings: dict[str, Any]) -> None:
+        prompt, cut = self._ids.execute("select prompt, cut from results where key = ?", (_blob(line.key),)).fetchone()
+        if cut and cut < min(settings["max_tokens"] or inf, self._pipeline.maker.context - prompt):
+            self._first_cut = self._first_cut if self._cut_short else line.id
+            self._cut_short += 1
+
     def _any(self, rows: str) -> bool:
         return self._ids.execute(f"select 1 from {rows} limit 1").fetchone() is not None
 
@@ -149,6 +175,7 @@ class Job:
         for line, settings in self._lines():
             if self._is_answered(line):
                 totals.resumed += 1
+                self._note_if_cut_short(line, settings)
                 continue
             try:
                 if line.error:
@@ -165,8 +192,7 @@ class Job:
         totals, mark = self._pipeline.totals, self._error_mark(line)
         totals.requests += 1
         totals.failed += 1
-        if totals.failed <= MOST_ERRORS_SHOWN:
-            log.warning("line %d: %s", line.line, reason)
+        self._show_error(line, reason)
         if not self._ids.execute("select 1 from errors where fingerprint = ?", (mark,)).fetchone():
             line.error = reason
             self._write(line.refusal(), mark)

@@ -1,7 +1,9 @@
 """Reads requests and writes results in the format of OpenAI's Batch API."""
 
+import codecs
 import time
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 from spd.engine.jobs.lines import Line, read_prompt
@@ -109,23 +111,35 @@ def _logprobs(choice: Choice, chat: bool, tokenizer: Tokenizer | None) -> dict[s
     if choice.logprobs is None:
         return None
 
+    def raw(entry: dict[str, Any]) -> bytes | None:
+        return tokenizer.token_bytes(entry["token_id"]) if tokenizer else None
+
     def text(entry: dict[str, Any]) -> str:
-        return tokenizer.hf.decode([entry["token_id"]]) if tokenizer else f"token_id:{entry['token_id']}"
+        if (data := raw(entry)) is None:
+            return f"token_id:{entry['token_id']}"
+        try:
+            return data.decode()
+        except UnicodeDecodeError:  # OpenAI spells part of a character so
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
     def spelt(entry: dict[str, Any]) -> dict[str, Any]:
-        token = text(entry)
-        return {
-            "token": token,
-            "logprob": entry["logprob"],
-            "bytes": None if "\ufffd" in token else list(token.encode()),
-        }
+        data = raw(entry)
+        return {"token": text(entry), "logprob": entry["logprob"], "bytes": None if data is None else list(data)}
+
+    def by_text(entries: list[dict[str, Any]]) -> dict[str, float]:
+        logprobs: dict[str, float] = {}
+        for entry in entries:  # Two tokens may have the same text.
+            logprobs[f"token_id:{entry['token_id']}" if text(entry) in logprobs else text(entry)] = entry["logprob"]
+        return logprobs
 
     if chat:
-        return {
-            "content": [spelt(entry) | {"top_logprobs": list(map(spelt, entry["top"]))} for entry in choice.logprobs]
-        }
+        content = [spelt(entry) | {"top_logprobs": list(map(spelt, entry["top"]))} for entry in choice.logprobs]
+        return {"content": content, "refusal": None}
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    lengths = [len(decoder.decode(raw(entry) or b"")) for entry in choice.logprobs]
     return {
         "tokens": list(map(text, choice.logprobs)),
         "token_logprobs": [entry["logprob"] for entry in choice.logprobs],
-        "top_logprobs": [{text(top): top["logprob"] for top in entry["top"]} for entry in choice.logprobs],
+        "top_logprobs": [by_text(entry["top"]) for entry in choice.logprobs],
+        "text_offset": list(accumulate(lengths, initial=0))[:-1],
     }

@@ -27,6 +27,19 @@ class Written(NamedTuple):
     key: str
     fingerprint: str
     failed: bool
+    cut: tuple[int, int]  # if the answer ran into a length limit, its prompt's tokens and its own; or else zeros
+
+
+def _cut(value: dict[str, Any]) -> tuple[int, int]:
+    with suppress(KeyError, TypeError):  # an error line has no usage
+        answer = value["response"]["body"] if "custom_id" in value else value
+        usage, choices = answer["usage"], answer.get("choices") or [answer]
+        cut = [choice for choice in choices if choice["finish_reason"] == "length"]
+        if cut and "token_ids" in cut[0]:
+            return usage["prompt_tokens"], len(cut[0]["token_ids"])
+        if len(cut) == len(choices):  # OpenAI's format gives only the sum of the lengths
+            return usage["prompt_tokens"], usage["completion_tokens"] // len(cut)
+    return 0, 0
 
 
 def _finite(value: Any) -> Any:
@@ -115,7 +128,8 @@ class Output:
             )
         if not fingerprint.startswith(f"{VERSION}-"):
             raise InputError(f"{self.path} was written by a newer spd. Upgrade, or choose another output.")
-        return Written(number, str(value.get("custom_id", value.get("id"))), fingerprint, bool(value.get("error")))
+        key = str(value.get("custom_id", value.get("id")))
+        return Written(number, key, fingerprint, bool(value.get("error")), _cut(value))
 
     def repair(self, outdated: Callable[[int], bool] | None) -> None:
         """Removes a partly written last line, and the lines whose numbers `outdated` accepts. Call `written` first."""

@@ -5,6 +5,7 @@ Only the driver plans, before any rank loads a weight, so a bad setting is repor
 
 import logging
 from dataclasses import asdict, dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -27,6 +28,11 @@ log = logging.getLogger(__name__)
 
 DTYPES = ("bfloat16", "float16", "float32", "float64")
 MAX_ROWS = {"cpu": 96, "cuda": 512}
+# Buffers are sized by these settings, so a slip of the finger must not reach them.
+LIMITS = {
+    "threads": 4096, "max_batch": 16_384, "max_rows": 65_536, "max_context": 2**31 - 1,
+    "speculation.width": 1024, "speculation.extra": 1024, "speculation.passes": 256,
+}  # fmt: skip
 
 
 @dataclass
@@ -93,6 +99,9 @@ def check_settings(config: Config) -> None:
     for name, count in (counts | {"speculation.width": config.speculation.width}).items():
         if count is not None and (type(count) is not int or count < 1):
             raise InputError(f"{name} must be a whole number from 1 up, not {count!r}.")
+    for name, most in LIMITS.items():
+        if isinstance(count := attrgetter(name)(config), int) and count > most:
+            raise InputError(f"{name}={count} is past the limit of {most:,}. Lower it.")
     if not config.pipeline.timeout >= 1:
         raise InputError(f"pipeline.timeout must be at least 1 second, not {config.pipeline.timeout}.")
     if config.cache.memory_fraction is not None and not 0 < config.cache.memory_fraction <= 1:

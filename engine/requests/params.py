@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 
 MOST_SAMPLES = 4096
 MOST_LOGPROBS = 100
+MOST_STOPS, LONGEST_STOP = 1024, 4096
 
 
 def _is_int(value: Any) -> bool:
@@ -31,23 +32,29 @@ def _list_of(accept: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return lambda x: isinstance(x, list | tuple) and all(map(accept, x))
 
 
+def _is_stops(value: Any) -> bool:
+    return _list_of(lambda x: isinstance(x, str) and 0 < len(x) <= LONGEST_STOP)(value) and len(value) <= MOST_STOPS
+
+
 # Maps each setting to its built-in value, its check, and the check's description for error messages.
 RULES: dict[str, tuple[Any, Callable[[Any], bool], str]] = {
     "temperature": (0.0, _number(lambda x: x >= 0), "a number from 0 (greedy) up"),
     "top_k": (0, _whole(-1), "a whole number; 0 or -1 turns it off"),
-    "top_p": (1.0, _number(lambda x: 0 < x <= 1), "a number above 0 and at most 1"),
+    "top_p": (1.0, _number(lambda x: 0 <= x <= 1), "a number from 0 to 1"),
     "min_p": (0.0, _number(lambda x: 0 <= x <= 1), "a number from 0 to 1"),
     "seed": (None, _is_int, "a whole number"),
     "max_tokens": (None, _whole(1), "a whole number from 1 up"),
     "min_tokens": (0, _whole(0), "a whole number from 0 up"),
     "ignore_eos": (False, lambda x: isinstance(x, bool), "true or false"),
-    "stop": ([], _list_of(lambda x: isinstance(x, str) and x != ""), "a non-empty string, or a list of them"),
+    "stop": ([], _is_stops, f"a string of 1 to {LONGEST_STOP:,} characters, or a list of up to {MOST_STOPS:,} of them"),
     "stop_token_ids": ([], _list_of(_whole(0)), "a list of token ids"),
     "repetition_penalty": (1.0, _number(lambda x: 1e-6 <= x <= 1e6), "a positive number; 1 turns it off"),
     "presence_penalty": (0.0, _number(lambda x: abs(x) <= 1e6), "a number"),
     "frequency_penalty": (0.0, _number(lambda x: abs(x) <= 1e6), "a number"),
     "logprobs": (None, _whole(0, MOST_LOGPROBS), f"a whole number from 0 to {MOST_LOGPROBS}"),
     "n": (1, _whole(1, MOST_SAMPLES), f"a whole number from 1 to {MOST_SAMPLES}"),
+    "skip_special_tokens": (True, lambda x: isinstance(x, bool), "true or false"),
+    "include_stop_str_in_output": (False, lambda x: isinstance(x, bool), "true or false"),
 }
 # Settings in generation_config.json that affect transformers' output but that spd lacks, each with its "off" value.
 _UNSUPPORTED = {"num_beams": 1, "typical_p": 1, "no_repeat_ngram_size": 0, "bad_words_ids": None,
@@ -96,6 +103,8 @@ def resolve(model: dict[str, Any], *given: dict[str, Any]) -> dict[str, Any]:
         settings["temperature"] = 1.0  # greedy decoding would ignore what was asked for
     settings |= model | user
     settings["top_k"] = max(0, settings["top_k"])
+    if settings["top_p"] == 0:  # the nucleus always has the best token
+        settings["top_k"], settings["top_p"] = 1, 1.0
     if settings["max_tokens"] is not None and settings["min_tokens"] > settings["max_tokens"]:
         raise InputError(
             f"min_tokens ({settings['min_tokens']}) is above max_tokens ({settings['max_tokens']}). Lower it."

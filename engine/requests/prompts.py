@@ -5,7 +5,7 @@ from typing import Any
 
 from spd.engine.requests import params
 from spd.engine.requests.request import Request
-from spd.engine.requests.text import MOST_CHARACTERS_PER_TOKEN, Tokenizer
+from spd.engine.requests.text import Tokenizer
 from spd.speculation.sampling import digest
 from spd.stages.errors import InputError, near_miss
 from spd.stages.loading.source import Source
@@ -13,6 +13,8 @@ from spd.stages.spec import ModelSpec
 
 Prompt = str | list[int] | list[dict[str, Any]]  # text, token ids or chat messages
 ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+MOST_PROMPT_CHARACTERS = 5_000_000  # a tokenizer takes some hundred bytes of memory for each
+MOST_SAMPLED_PROMPT = 1 << 24  # n x the prompt's tokens, since each sample has a copy
 
 
 @dataclass
@@ -58,13 +60,22 @@ class RequestMaker:
                 f"The prompt has {len(tokens)} tokens, which leaves no room in the context of {self.context}. "
                 "Shorten it."
             )
+        if settings["n"] > 1 and settings["n"] * len(tokens) > MOST_SAMPLED_PROMPT:
+            raise InputError(
+                f"n={settings['n']} samples of a prompt of {len(tokens):,} tokens are past the limit of "
+                f"{MOST_SAMPLED_PROMPT:,} prompt tokens in one request. Lower n, or share the samples among several."
+            )
         if settings["stop"] and not self.tokenizer:
             raise InputError("stop needs a tokenizer, and this model has none. Use stop_token_ids.")
         self._check_ids("stop_token_ids", settings["stop_token_ids"])
         stop_tokens = frozenset(settings["stop_token_ids"]).union(() if settings["ignore_eos"] else self.eos_tokens)
         max_length = min(self.context, len(tokens) + (settings["max_tokens"] or self.context))
-        decode = self.tokenizer.decode if self.tokenizer else None
-        return Request(request_id, tokens, settings, stop_tokens, max_length, decode)
+        if self.tokenizer is None:
+            return Request(request_id, tokens, settings, stop_tokens, max_length)
+        if settings["skip_special_tokens"]:  # such a token has no text in which its stop string could be found
+            stop_tokens |= {self.tokenizer.special[stop] for stop in settings["stop"] if stop in self.tokenizer.special}
+        open_text = self.tokenizer.stream_opener(tokens, settings)
+        return Request(request_id, tokens, settings, stop_tokens, max_length, self.tokenizer.decode, open_text)
 
     def encode(self, prompt: Prompt, style: Style) -> list[int]:
         if not isinstance(prompt, str | list):
@@ -87,14 +98,18 @@ class RequestMaker:
             )
         else:
             text = str(prompt)
-        if len(text) > self.context * MOST_CHARACTERS_PER_TOKEN:  # tokenising it would take long
-            raise InputError(f"The prompt's {len(text)} characters exceed the context of {self.context}. Shorten it.")
+        if len(text) > MOST_PROMPT_CHARACTERS:
+            raise InputError(
+                f"The prompt's {len(text):,} characters exceed the limit of {MOST_PROMPT_CHARACTERS:,}. Shorten it."
+            )
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(
                 f"The prompt holds a lone surrogate, U+{ord(text[error.start]):04X}, which is not text. Remove it."
             ) from error
+        if self.tokenizer.far_exceeds(text, self.context):
+            raise InputError(f"The prompt's {len(text)} characters exceed the context of {self.context}. Shorten it.")
         tokens = self.tokenizer.encode(text, templated)
         if not tokens:
             raise InputError("The prompt has no tokens. Give it some content.")
@@ -134,11 +149,16 @@ def _messages(given: list[Any]) -> list[dict[str, Any]]:
 
 
 def request_maker(source: Source, spec: ModelSpec) -> RequestMaker:
-    """Builds the model's RequestMaker. Any EOS in config.json, generation_config.json or the tokenizer counts."""
+    """Builds the model's RequestMaker.
+
+    As in transformers, config.json's EOS counts only if generation_config.json names none. The tokenizer's always does.
+    """
     tokenizer = Tokenizer.load(source)
     generation = source.read_json("generation_config.json")
     config = source.read_json("config.json")
-    named = [each.get("eos_token_id") for each in (generation, config, config.get("text_config") or {})]
+    named = [generation.get("eos_token_id")]
+    if named[0] in (None, []):
+        named = [each.get("eos_token_id") for each in (config, config.get("text_config") or {})]
     named.append(tokenizer.hf.eos_token_id if tokenizer else None)
     eos = {token for entry in named for token in (entry if isinstance(entry, list) else [entry])}
     eos_tokens = frozenset(token for token in eos if token is not None and 0 <= token < spec.vocab_size)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from spd.engine.requests.text import TextStream
+from spd.engine.requests.detokenizer import TextStream
 from spd.speculation.sampling import Sampler, digest
 from spd.speculation.tree import Tree
 
@@ -14,7 +14,7 @@ from spd.speculation.tree import Tree
 class Choice:
     text: str
     token_ids: list[int]
-    finish_reason: str  # "stop" or "length"
+    finish_reason: str  # "stop" or "length", or "error" in the results of a GenerationError
     logprobs: list[dict[str, Any]] | None = None
 
 
@@ -52,11 +52,14 @@ class Request:
     stop_tokens: frozenset[int]
     max_length: int  # the most tokens in the prompt and the output together
     decode: Callable[..., str] | None = None
+    open_text: Callable[[], TextStream] | None = None  # makes a sequence's stream, if the model has a tokenizer
     lossless: bool = True
+    error: str | None = None  # why it failed while it ran
     sequences: list["Sequence"] = field(init=False)
 
     def __post_init__(self) -> None:
         seed = secrets.randbits(64) if self.settings["seed"] is None else self.settings["seed"]
+        self.prompt_set = frozenset(self.prompt if self.settings["repetition_penalty"] != 1 else ())
         self.sequences = [Sequence(self, digest(seed, index)) for index in range(self.settings["n"])]
         self.unfinished = len(self.sequences)
 
@@ -88,9 +91,9 @@ class Sequence:
             frequency_penalty=settings["frequency_penalty"],
             stop_tokens=request.stop_tokens,
             first_stop_position=len(request.prompt) + settings["min_tokens"],
-            prompt_tokens=frozenset(request.prompt if settings["repetition_penalty"] != 1 else ()),
+            prompt_tokens=request.prompt_set,
         )
-        self.stream = TextStream(request.decode, settings["stop"]) if request.decode else None
+        self.stream = request.open_text() if request.open_text else None
         self.logprobs: list[dict[str, Any]] | None = None if settings["logprobs"] is None else []
         self.has_started = False  # whether it has its first token
         self.finish_reason: str | None = None
@@ -110,14 +113,26 @@ class Sequence:
             self.has_started, self.first_tick = True, tick
         self.ticks = tick - self.first_tick
         request, stream, token, length = self.request, self.stream, self.tokens[-1], len(self.tokens)
-        if token in request.stop_tokens or (stream and stream.push(token, length > self.sampler.first_stop_position)):
+        if token in request.stop_tokens:
+            self.finish_reason = "stop"
+            if stream and request.settings["include_stop_str_in_output"]:
+                stream.push(token, may_stop=False)
+        elif stream and stream.push(token, length > self.sampler.first_stop_position):
             self.finish_reason = "stop"
         elif length >= request.max_length:
             self.finish_reason = "length"
         else:
             return
+        self.sampler.penalties = None  # A request may have thousands of sequences, which wait for the last one.
         if stream:
             stream.close()
+
+    def fail_on_logits(self) -> None:
+        self.finish_reason = "error"
+        self.request.error = (
+            f"The model's logits are not finite (NaN or infinite) after {len(self.tokens)} tokens. Its weights are "
+            "damaged, or its dtype overflows: fetch the model again, or use dtype=bfloat16 or float32."
+        )
 
     def choice(self) -> Choice:
         assert self.finish_reason

@@ -1,10 +1,14 @@
-"""Tokenises prompts and chats, and incrementally detokenises the output into whole characters."""
+"""Tokenises prompts and chats, and decodes tokens."""
 
 import logging
+import re
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import Any
 
+from spd.engine.requests.detokenizer import BROKEN, StopStrings, TextStream
 from spd.stages.errors import InputError
 from spd.stages.loading.source import Source
 
@@ -12,7 +16,7 @@ log = logging.getLogger(__name__)
 
 VOCABULARY_FILES = (["tokenizer.json"], ["tokenizer.model"], ["vocab.json", "merges.txt"])
 SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
-MOST_CHARACTERS_PER_TOKEN = 128
+PIECE = 1 << 16  # characters
 
 
 class Tokenizer:
@@ -24,6 +28,10 @@ class Tokenizer:
         except Exception as error:  # the tokenizers library raises plain Exceptions
             raise InputError(f"The tokenizer in {folder} did not load ({error}). Fetch it again.") from error
         self.has_chat_template = bool(self.hf.chat_template)
+        added = self.hf.added_tokens_decoder.items()
+        self.special: dict[str, int] = {each.content: token for token, each in added if each.special}
+        self._special_ids, self._size = frozenset(self.special.values()), max(self.hf.get_vocab().values()) + 1
+        self._bytes: dict[int, bytes] = {}
         self._vetted = {"continue_final_message", "chat_template"}  # transformers reads these itself
 
     @classmethod
@@ -53,77 +61,49 @@ class Tokenizer:
         except Exception as error:  # a template may raise anything
             raise InputError(f"The model's chat template refused these messages: {error}") from error
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return self.hf.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    def far_exceeds(self, text: str, tokens: int) -> bool:
+        """Whether the text surely has more than `tokens` tokens. It stops counting there, so a refusal is quick."""
+        count = 0
+        for start in range(0, len(text) - PIECE, PIECE):
+            count += len(self.hf.encode(text[start : start + PIECE], add_special_tokens=False, verbose=False))
+            count -= 64  # far more than cutting the text can have added
+            if count > tokens:
+                return True
+        return False
+
+    def decode(self, tokens: Sequence[int], skip_special: bool = True) -> str:
+        return self.hf.decode(tokens, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False)
+
+    def stream_opener(self, prompt: Sequence[int], settings: dict[str, Any]) -> Callable[[], TextStream]:
+        """Returns a function that opens a stream for the text that follows `prompt`."""
+        decode = partial(self.decode, skip_special=settings["skip_special_tokens"])
+        skipped = self._special_ids if settings["skip_special_tokens"] else ()
+
+        def is_silent(token: int) -> bool:
+            return token in skipped or token >= self._size  # a model's vocabulary may be padded
+
+        # Some tokenizers drop a space at the start of a text, so the output is decoded behind the prompt's end.
+        last = list(islice(filterfalse(is_silent, reversed(prompt)), 8))[::-1]
+        endings = (last[start:] for start in reversed(range(len(last))))
+        context = next((ending for ending in endings if BROKEN not in decode(ending)), [])
+        stops = StopStrings(settings["stop"]) if settings["stop"] else None
+        keeps_stop = settings["include_stop_str_in_output"]
+        return partial(TextStream, decode, stops, context=context, is_silent=is_silent, keeps_stop=keeps_stop)
+
+    def token_bytes(self, token: int) -> bytes:
+        """Returns what a token adds to a text, in UTF-8. That may be part of a character."""
+        if token not in self._bytes:
+            before = self.encode("a", templated=True)[-1:]
+            text = self.decode([*before, token], False)[len(self.decode(before, False)) :]
+            self._bytes[token] = _spelt_bytes(self.hf.convert_ids_to_tokens(token)) if BROKEN in text else text.encode()
+        return self._bytes[token]
 
 
-class TextStream:
-    """Detokenises one sequence incrementally, and watches its text for stop strings.
+def _spelt_bytes(piece: str) -> bytes:
+    """Reads a vocabulary's spelling of bytes: <0xE9> in SentencePiece, or a letter for each byte in byte-level BPE."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-    Without stop strings, nothing is decoded until the text is asked for, so a tick does not wait for the tokenizer.
-    """
-
-    def __init__(self, decode: Callable[[Sequence[int]], str], stops: Sequence[str]) -> None:
-        self._text = ""
-        self._decode, self._stops = decode, stops
-        self._pending: list[int] = []  # the tokens that have not been decoded yet
-        # A token's text depends on the token before it, so the window starts with tokens that are already in the text.
-        self._window: list[int] = []
-        self._done = self._characters = 0  # how many of the window's tokens and characters are already in the text
-        self._taken = 0
-        self._closed = False
-
-    @property
-    def text(self) -> str:
-        if pending := self._pending:
-            self._pending = []
-            # A tokenizer may turn a whole run of byte tokens into U+FFFD if one of them is invalid, valid characters
-            # included. Such a text is decoded token by token, so that it does not depend on when it was asked for.
-            decoded = self._decode(self._window + pending)
-            if "\ufffd" in decoded:
-                for token in pending:
-                    self._extend([token], self._decode([*self._window, token]))
-            else:
-                self._extend(pending, decoded)
-        return self._text
-
-    def push(self, token: int, may_stop: bool = True) -> bool:
-        """Returns whether a stop string has ended the text."""
-        if not self._stops:
-            self._pending.append(token)
-            return False
-        old = len(self._text)
-        self._extend([token], self._decode([*self._window, token]))
-        if not may_stop:
-            return False
-        starts = {stop: self._text.find(stop, max(0, old - len(stop) + 1)) for stop in self._stops}
-        found = [(start + len(stop), start) for stop, start in starts.items() if start >= 0]
-        if found:
-            self._text, self._closed = self._text[: min(found)[1]], True
-        return self._closed
-
-    def close(self) -> None:
-        if not self._closed:
-            self._text = self.text + self._decode(self._window)[self._characters :]
-            self._closed = True
-
-    def take(self) -> str:
-        """Returns the text added since the last call, holding back a suffix that could still become a stop string."""
-        text = self.text
-        end = len(text)
-        for stop in () if self._closed else self._stops:
-            size = next((n for n in range(len(stop) - 1, 0, -1) if text.endswith(stop[:n])), 0)
-            end = min(end, len(text) - size)
-        piece, self._taken = text[self._taken : end], max(end, self._taken)
-        return piece
-
-    def _extend(self, tokens: list[int], decoded: str) -> None:
-        """Appends the tokens to the window, which then decodes to `decoded`."""
-        self._window += tokens
-        whole = decoded.rstrip("\ufffd")  # a trailing U+FFFD may be an incomplete character, so it is held back
-        new = whole[self._characters :]
-        self._text += new
-        self._characters += len(new)
-        if new and whole == decoded:
-            self._window = self._window[self._done :]
-            self._done, self._characters = len(self._window), len(self._decode(self._window))
+    if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+        return bytes.fromhex(piece[3:5])
+    values = {letter: value for value, letter in bytes_to_unicode().items()}
+    return bytes(map(values.__getitem__, piece)) if values.keys() >= set(piece) else piece.encode()

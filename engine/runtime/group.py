@@ -21,7 +21,7 @@ from spd.comm.store import Placement, Store, StoreGone
 from spd.comm.transport import PeerLost, RankFailure
 from spd.comm.watchdog import Failure, Watchdog, describe_exit
 from spd.engine.planning.memory import usable_cores
-from spd.stages.errors import InputError
+from spd.stages.errors import GenerationError, InputError
 
 log = logging.getLogger(__name__)
 
@@ -141,8 +141,8 @@ class RankGroup:
             result: BaseException = error if own else InputError(failure.message)
         elif isinstance(error, Interrupted | KeyboardInterrupt) and failure.kind == "signal":
             result = error
-        elif own and self.is_driver and isinstance(error, OSError):
-            result = error  # a full disk or a closed pipe is no fault of the pipeline
+        elif own and self.is_driver and isinstance(error, OSError | GenerationError):
+            result = error  # a full disk, a closed pipe or a failed request is no fault of the pipeline
         else:
             result = RankFailure(failure.message)
             result.__cause__ = error if own else None

@@ -28,7 +28,7 @@ class ThreadLauncher(Launcher):
     def connect(self, plan: Plan | None) -> list[Rank]:
         assert plan
         count = plan.ranks
-        self._network = LocalNetwork(count)
+        self._network = LocalNetwork(count, aborts_quietly=True)
         self._ranks = [Rank(plan, Placement(index, count, index, count), as_thread=True) for index in range(count)]
         # On a CPU, concurrent ranks would only compete for the cores and the GIL. A lock makes them take turns, and
         # each uses all the cores during its turn.

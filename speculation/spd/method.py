@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 WIDEST = {"cpu": 6, "cuda": 16}  # The upper limit on the width when it is tuned.
 # About how many times fewer ticks a text takes if the head runs between two packets, and not beside the stages.
-PASS_GAIN = 1.2
+PASS_GAIN = 1.1
 
 
 def find_head(setup: MethodSetup) -> StoredHead | None:

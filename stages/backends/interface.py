@@ -15,6 +15,7 @@ from torch import Tensor
 
 from spd.stages.backends.sampler import SamplerKernels
 from spd.stages.backends.transfers import Downloads
+from spd.stages.errors import InputError
 from spd.stages.packet import CacheSize, Ints, Packet
 from spd.stages.spec import ModelSpec
 
@@ -264,7 +265,14 @@ class Backend(ABC):
         """Returns zeros on the device. On a CPU, each page takes up memory only once it is first written."""
         if self.device.type != "cpu" or prod(shape) == 0:
             return torch.zeros(shape, dtype=dtype, device=self.device)
-        pages = mmap.mmap(-1, prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+        size = prod(shape) * dtype.itemsize
+        try:
+            pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        except OSError as error:
+            raise InputError(
+                f"There is no memory for a buffer of {size / 1e9:.1f} GB. Lower max_batch, max_rows, max_context, "
+                "speculation.width or cache.memory_fraction."
+            ) from error
         return torch.frombuffer(pages, dtype=dtype).view(shape)
 
     def upload(self, values: Ints | Sequence[int]) -> Tensor:

@@ -17,6 +17,5 @@ class PagedCache(Cache):
         """Allocates as many blocks as the backend's `block_limit` allows. The previous contents are lost."""
         backend, spec = self.backend, self.spec
         slots = min(self._most_blocks, backend.block_limit) * backend.block_size
-        # The cache starts as zeros, because a NaN in a masked key would still make SDPA's result NaN.
         self.entries = backend.zeros(self._layer_count, 2, slots, spec.kv_heads, spec.head_dim, dtype=backend.dtype)
         self.layers = [tuple(layer) for layer in self.entries]  # keys and values: [slots, kv heads, dim]

@@ -41,7 +41,8 @@ class Loader:
 class Target(Loader):
     """The target model on one rank. The embedding and the LM head are loaded on first use.
 
-    If they are tied and the LM head is loaded first, the embedding shares its weights.
+    If they are tied and the LM head is loaded first, the embedding shares its weights. As in transformers, a
+    checkpoint that has two different matrices is not tied, whatever its config says.
     """
 
     def __init__(self, backend: Backend, spec: ModelSpec, weights: Weights) -> None:
@@ -54,15 +55,27 @@ class Target(Loader):
     @cached_property
     def lm_head(self) -> Linear:
         """The LM head, which applies the final norm to its input first."""
-        name = f"{self.prefix}embed_tokens" if self.spec.tied else "lm_head"
-        root = Loader(self.backend, self.spec, self.weights)
-        return root.linear({name: self.spec.vocab_size}, self.spec.hidden_size, self.final_norm)
+        name = "lm_head" if self._has_lm_head or not self.spec.tied else f"{self.prefix}embed_tokens"
+        return self._root.linear({name: self.spec.vocab_size}, self.spec.hidden_size, self.final_norm)
 
     @cached_property
     def embedding(self) -> Linear:
+        name, shape = f"{self.prefix}embed_tokens", (self.spec.vocab_size, self.spec.hidden_size)
+        if self.spec.tied and self._has_lm_head and f"{name}.weight" not in self.weights.names:
+            name = "lm_head"
         if self.spec.tied and "lm_head" in vars(self):
-            return self.lm_head
-        return self.linear({"embed_tokens": self.spec.vocab_size}, self.spec.hidden_size)
+            pieces = (self.weights.pieces(f"{each}.weight", *shape) for each in (name, "lm_head"))
+            if not self._has_lm_head or all(map(torch.equal, *pieces)):
+                return self.lm_head
+        return self._root.linear({name: shape[0]}, shape[1])
+
+    @property
+    def _has_lm_head(self) -> bool:
+        return "lm_head.weight" in self.weights.names
+
+    @property
+    def _root(self) -> Loader:
+        return Loader(self.backend, self.spec, self.weights)
 
     def activations(self, *shape: int) -> torch.Tensor:
         """Returns an uninitialised [*shape, hidden] tensor for activations, on the backend's device."""

@@ -45,13 +45,27 @@ class Source:
         except errors.RemoteEntryNotFoundError:
             return None
         except (OSError, ValueError, errors.HfHubHTTPError) as error:
-            if isinstance(error, errors.LocalEntryNotFoundError) and self.has_cached("config.json"):
-                return None  # The hub is unreachable and the model is cached, so treat this file as absent.
-            reason = str(error).strip().splitlines()[0]
+            if isinstance(error, errors.LocalEntryNotFoundError) and self._has_all_cached(error.__cause__):
+                return None
+            reason = str(error.__cause__ or error).strip().partition("\n")[0]
             raise InputError(
                 f"{self.name!r} is not a folder, and its {filename} could not be fetched from the Hugging "
-                f"Face hub ({reason}). Check the name and the network; a gated model needs `hf auth login`."
+                f"Face hub ({reason}). Check the name and the network; a gated model needs `hf auth login`. "
+                "If the cache has the whole model, HF_HUB_OFFLINE=1 uses only that."
             ) from error
+
+    def _has_all_cached(self, cause: BaseException | None) -> bool:
+        """Whether a file that the hub could not be asked about may be taken to be absent.
+
+        A missing chat template or generation_config.json would change the text. So the user must have chosen to be
+        offline, or there must be no network at all and the weights, which are fetched last, must be in the cache.
+        """
+        from huggingface_hub import errors, is_offline_mode
+
+        if is_offline_mode():
+            return self.has_cached("config.json")
+        has_weights = any(map(self.has_cached, ("model.safetensors", "model.safetensors.index.json")))
+        return has_weights and not isinstance(cause, errors.HfHubHTTPError)
 
     def require(self, filename: str) -> Path:
         path = self.find(filename)

@@ -149,7 +149,10 @@ class RowView(PagedView):
         tail_positions = at_home + torch.arange(tails.shape[1], device=home.device)
         visible = torch.cat([home_positions < at_home, tail_positions <= horizons[:, None]], 1)
         distance = horizons[:, None] - torch.cat([home_positions, tail_positions], 1)
-        self._reach = MaskedReach(torch.cat([home, tails], 1), visible[:, None], distance[:, None])
+        # A masked NaN would still make SDPA's result NaN, and a request that overflowed leaves those in its blocks. So
+        # a row reads its own slot in place of each one that it does not see.
+        slots = torch.cat([home, tails], 1).where(visible, inputs["slots"][:, None])
+        self._reach = MaskedReach(slots, visible[:, None], distance[:, None])
 
     def _read(self, layer: AttentionLayer, q: Tensor) -> Tensor:
         return self._reach.attend(self.cache, layer, q[:, None])

@@ -61,12 +61,12 @@ class TorchRecurrentCache(RecurrentCache):
             self.fused = chunk_gated_delta_rule
 
     def shapes(self, rows: int) -> Shapes:
-        return {"delta_rows": (rows, 3), "delta_segments": (rows, 3), "delta_steps": (self._lookahead,)}
+        return {"delta_rows": (rows, 3), "delta_segments": (rows, 4), "delta_steps": (self._lookahead,)}
 
     def advance(self, packet: Packet) -> dict[str, Ints]:
         rows = np.zeros((packet.size, 3), np.int64)  # per row: (ring entry, index in `short`, step in that segment)
-        # per short segment: (state, positions already settled, positions that it settles)
-        short: list[tuple[int, int, int]] = []
+        # per short segment: (state, positions already settled, positions that it settles, its steps)
+        short: list[tuple[int, int, int, int]] = []
         self._long = []
         steps = 1
         for replay in self._settled.advance(packet):
@@ -78,10 +78,10 @@ class TorchRecurrentCache(RecurrentCache):
             rows[first : first + count, 0] = state * self._ring_size + positions % self._ring_size
             rows[first : first + count, 1] = len(short)
             rows[first : first + count, 2] = positions - settled
-            short.append((state, settled, keep - settled))
+            short.append((state, settled, keep - settled, start + count - settled))
             steps = max(steps, start + count - settled)
         self.needs_eager = bool(self._long)
-        segments = np.array(short or [(0, 0, 0)])
+        segments = np.array(short or [(0, 0, 0, 0)])
         # delta_steps carries the number of steps as its length. Its values are never read.
         return {"delta_rows": rows, "delta_segments": segments, "delta_steps": np.zeros(steps, np.int64)}
 
@@ -119,9 +119,11 @@ class TorchRecurrentCache(RecurrentCache):
     def _run_short(self, layer: DeltaLayer, segments: Tensor, length: int) -> Tensor:
         """Runs `length` steps of each short segment from its ring. Returns [segments, heads, length, value dim]."""
         states = self._states[layer.number]
-        state, settled, newly_settled = segments.unbind(1)
+        state, settled, newly_settled, own_length = segments.unbind(1)
         offsets = torch.arange(1 - self._spec.delta_kernel, length, device=segments.device)
-        steps = self._steps(layer, self._recall(layer, state[:, None], settled[:, None] + offsets))
+        # Past a segment's own steps, the ring may hold NaN from an earlier request. Position -1 reads as zeros.
+        positions = (settled[:, None] + offsets).where(offsets < own_length[:, None], -1)
+        steps = self._steps(layer, self._recall(layer, state[:, None], positions))
         before = states[state].masked_fill((settled == 0)[:, None, None, None], 0)
         kept = (offsets[-length:] < newly_settled[:, None])[:, None, :, None]
         q, k, v, log_decay, beta = steps
