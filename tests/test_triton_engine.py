@@ -78,7 +78,7 @@ def test_bfloat16_logprobs_are_bitwise_the_same_eagerly_alone_and_in_graphs_with
         together = llm.generate(PROMPTS, settings)
     assert [result.logprobs for result in together] == [result.logprobs for result in alone]
     assert all(result.stats["accepted"] >= 2 for result in together)
-    assert len(recordings) == 2 * len([1, 2, 4, 8])
+    assert len(recordings) == (2 + 4) * len([1, 2, 4, 8])  # two stages, and four variants of sampling
 
 
 def test_a_job_from_the_command_line(dense, tmp_path):
@@ -101,8 +101,8 @@ def test_the_first_cycles_of_the_recorded_runs(shared, name):
     tensors = load_file(folder / "expected.safetensors")
     with local(folder / "target", 4, "spd", head=folder / "head.pt", width=1, kernels="triton", dtype="float32") as llm:
         driver, drafts, verified = llm.pipeline.driver, spy_on_logits(llm), []
-        driver.reads_freely, lm_head = False, driver.target.lm_head  # as on a GPU
-        driver.target.lm_head = lambda hidden: verified.append(lm_head(hidden)) or verified[-1]
+        driver.reads_freely, lm_head = False, driver.chooser.lm_head  # as on a GPU
+        driver.chooser.lm_head = lambda hidden: verified.append(lm_head(hidden)) or verified[-1]
         (result,) = llm.generate([case["prompt"]], SamplingParams(max_tokens=cycles))
     assert result.token_ids == case["tokens"][:cycles]
     assert result.stats["accepted"] == sum(case["accepted_flags"][1:cycles]) > 0
@@ -135,10 +135,9 @@ def test_every_drafter_in_graphs_drafts_as_it_does_in_pytorch(dense, tmp_path, m
         expected = llm.generate(PROMPTS[:1], settings)
     recordings = use_graphs(monkeypatch)
     with local(dense, 2, method.split()[0], **engine) as llm:
+        monkeypatch.setattr(type(llm.pipeline.driver.stage.cache), "view", None)  # no forward pass may run eagerly
         assert llm.generate(PROMPTS[:1], settings) == expected
-    assert expected[0].stats["accepted"] > 0
-    drafters_own = recordings[2 * len([1, 2, 4]) :]  # mask rows that ride in the target's pass use none of them
-    assert any(recording.replays for recording in drafters_own) == (method != "flexdraft in parallel")
+    assert expected[0].stats["accepted"] > 0 and any(recording.replays for recording in recordings)
 
 
 def test_a_dense_layer_takes_nine_launches_and_a_tick_one_sync(dense, tmp_path, monkeypatch):
@@ -148,7 +147,7 @@ def test_a_dense_layer_takes_nine_launches_and_a_tick_one_sync(dense, tmp_path, 
         work = [args[1].fn.__name__ if op is Interpreter._run else op for op, args, *_ in recordings[0]._operations]
     launches = Counter(str(op) for op in work if not (getattr(op, "is_view", False) or "empty" in str(op)))
     per_layer = {"rms_norm": 2, "linear": 4, "rotate_and_store": 1, "attend": 1, "fold_parts": 1}
-    once = ["rotations", "aten.new_zeros.default", "plan_jobs", "aten.embedding.default", "aten.stack.default"]
+    once = ["rotations", "aten.new_zeros.default", "plan_jobs", "aten.embedding.default", "aten.copy_.default"]
     assert launches == {name: 2 * count for name, count in per_layer.items()} | dict.fromkeys(once, 1)
 
     with local(dense, 2, "auto", head=tmp_path, width=3, passes=0, **TRITON | {"max_rows": 4}) as llm:

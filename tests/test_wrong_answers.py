@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -124,6 +125,7 @@ def test_a_rerun_with_more_context_names_the_answers_that_were_cut_short(job, ca
     ("status", "cached", "offline", "absent"),
     [
         (503, ["config.json", "model.safetensors"], False, False),
+        (404, ["config.json"], False, True),
         (None, ["config.json"], False, False),
         (None, ["config.json", "model.safetensors"], False, True),
         (None, ["config.json"], True, True),
@@ -133,7 +135,8 @@ def test_an_outage_is_not_an_absent_file(monkeypatch, status, cached, offline, a
     errors = huggingface_hub.errors
 
     def download(*_, **__):
-        cause = errors.HfHubHTTPError.__new__(errors.HfHubHTTPError, "503") if status else ConnectionError("no route")
+        cause = errors.HfHubHTTPError.__new__(errors.HfHubHTTPError) if status else ConnectionError("no route")
+        cause.response = SimpleNamespace(status_code=status)
         raise errors.LocalEntryNotFoundError("not in the cache") from cause
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,7 @@ class Source:
         except errors.RemoteEntryNotFoundError:
             return None
         except (OSError, ValueError, errors.HfHubHTTPError) as error:
-            if isinstance(error, errors.LocalEntryNotFoundError) and self._has_all_cached(error.__cause__):
+            if isinstance(error, errors.LocalEntryNotFoundError) and self._is_absent(error.__cause__):
                 return None
             reason = str(error.__cause__ or error).strip().partition("\n")[0]
             raise InputError(
@@ -54,18 +55,19 @@ class Source:
                 "If the cache has the whole model, HF_HUB_OFFLINE=1 uses only that."
             ) from error
 
-    def _has_all_cached(self, cause: BaseException | None) -> bool:
-        """Whether a file that the hub could not be asked about may be taken to be absent.
+    def _is_absent(self, cause: BaseException | None) -> bool:
+        """Whether a file that could not be fetched, for this cause, may be taken to be absent.
 
         A missing chat template or generation_config.json would change the text. So the user must have chosen to be
         offline, or there must be no network at all and the weights, which are fetched last, must be in the cache.
         """
         from huggingface_hub import errors, is_offline_mode
 
-        if is_offline_mode():
+        status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
+        if is_offline_mode() or status == HTTPStatus.NOT_FOUND:  # a mirror's 404 lacks the hub's own error code
             return self.has_cached("config.json")
         has_weights = any(map(self.has_cached, ("model.safetensors", "model.safetensors.index.json")))
-        return has_weights and not isinstance(cause, errors.HfHubHTTPError)
+        return has_weights and status is None
 
     def require(self, filename: str) -> Path:
         path = self.find(filename)
