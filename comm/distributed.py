@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from spd.comm.store import LOOPBACK, Placement, Store
+from spd.comm.store import Placement, Store
 from spd.comm.transport import PeerLost, RankFailure, Transfers, Transport
 
 # A message's first send has this fixed size. It holds the length and the first bytes; any rest is a second send.
@@ -35,9 +35,9 @@ class GlooTransport(Transport):
         prefixed = dist.PrefixStore("gloo", store.torch_store)
         gloo: Any = dist.ProcessGroupGloo
         self._group: Any
-        if place.local_size == place.size and "GLOO_SOCKET_IFNAME" not in os.environ:
+        if "GLOO_SOCKET_IFNAME" not in os.environ:
             options = gloo._Options()
-            options._devices, options._timeout = [gloo.create_device(hostname=LOOPBACK)], FOREVER
+            options._devices, options._timeout = [gloo.create_device(hostname=store.address)], FOREVER
             self._group = gloo(prefixed, place.rank, place.size, options)
         else:
             self._group = gloo(prefixed, place.rank, place.size, FOREVER)

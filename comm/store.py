@@ -46,12 +46,15 @@ class Store:
     def __init__(self, store: dist.Store, port: int | None = None) -> None:
         self.torch_store = store
         self.port = port  # Set if this process or its parent hosts the store, and None under torchrun.
+        self.address = LOOPBACK  # where the other ranks can reach this process
 
     @classmethod
     def of_torchrun(cls) -> "Store":
-        # The prefix keeps keys apart: torchrun's store outlives restarts, and a process may build several pipelines.
-        prefix = f"spd/{os.getenv('TORCHELASTIC_RESTART_COUNT', '0')}/{next(_pipelines)}"
-        return cls(dist.PrefixStore(prefix, _torchrun_store()))
+        """Returns the part of torchrun's store for this process's next pipeline. Earlier attempts have used it too."""
+        return cls(_torchrun_store()).under(f"spd/{next(_pipelines)}")
+
+    def under(self, prefix: str) -> "Store":
+        return Store(dist.PrefixStore(prefix, self.torch_store), self.port)
 
     @classmethod
     def host(cls) -> "Store":

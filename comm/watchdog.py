@@ -60,7 +60,9 @@ class Watchdog:
         self.peers = set(range(place.size)) - {place.rank}  # the ranks whose heartbeats are checked
         self._store, self._place, self._timeout = store, place, timeout
         self._on_failure, self._exits = on_failure, exits
-        self._beats: dict[int, int] = {}  # Each peer's latest heartbeat. A peer cannot time out before its first.
+        # Each peer's latest heartbeat. Under torchrun all have already started. A spawned one may still be importing,
+        # so it cannot time out before its first.
+        self._beats: dict[int, int] = dict.fromkeys(self.peers if store.port is None else (), 0)
         self._stopped = threading.Event()
         self._threads = [threading.Thread(target=loop, daemon=True) for loop in (self._trade, self._keep_time)]
         for thread in self._threads:

@@ -27,6 +27,7 @@ class SamplingParams:
     n: int | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
+    truncate_prompt_tokens: int | None = None
 
 
 @dataclass
@@ -123,3 +124,8 @@ class Config:
     checker: str | None = None
     train: TrainConfig = field(default_factory=TrainConfig)
     bench: BenchConfig = field(default_factory=BenchConfig)
+
+    prompt_field: str | None = None
+    system_prompt_file: str | None = None
+    chat_template: str | None = None
+    tokenizer: str | None = None

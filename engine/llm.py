@@ -1,14 +1,17 @@
 """The Python interface."""
 
 import atexit
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import closing, suppress
 from dataclasses import asdict
 from os import PathLike
-from typing import Any, Self
+from threading import get_ident
+from typing import Any, Self, cast
+from weakref import ref
 
 from spd.comm.transport import RankFailure
 from spd.configs.schema import DEFAULT_MODEL, CacheConfig, Config, PipelineConfig, SamplingParams, SpeculationConfig
+from spd.engine.core.sharing import SharedEngine
 from spd.engine.requests import params
 from spd.engine.requests.prompts import Prompt, Style
 from spd.engine.requests.request import Choice, Result
@@ -21,8 +24,8 @@ from spd.stages.errors import GenerationError, InputError
 class LLM:
     """A model on a pipeline of ranks. The arguments are the settings of docs/settings.md.
 
-    In a plain script it starts its own ranks. Under torchrun, every rank makes the same calls and gets
-    the same results; the last rank's prompts are the ones that count.
+    In a plain script it starts its own ranks, and calls from several threads share the batch. Under torchrun, every
+    rank makes the same calls and gets the same results; the last rank's prompts are the ones that count.
     """
 
     def __init__(
@@ -56,11 +59,15 @@ class LLM:
         max_context: int | None = None,
         cache_tokens: int | None = None,
         memory_fraction: float | None = None,
+        tokenizer: str | PathLike[str] | None = None,
+        chat_template: str | PathLike[str] | None = None,
     ) -> None:
         method = (lambda _: speculation) if isinstance(speculation, Method) else None
         config = Config(
             model=str(model),
             revision=revision,
+            tokenizer=None if tokenizer is None else str(tokenizer),
+            chat_template=None if chat_template is None else str(chat_template),
             device=device,
             dtype=str(dtype).removeprefix("torch."),
             kernels=kernels,
@@ -87,9 +94,11 @@ class LLM:
             ),
             cache=CacheConfig(memory_fraction, cache_tokens),
         )
-        self.pipeline = Pipeline(config, method)
-        self._stream: Generator[Any, None, None] | None = None
-        self.pipeline.load()
+        self.pipeline = pipeline = Pipeline(config, method)
+        self._shared = SharedEngine(lambda: pipeline.engine)
+        self._calls: list[ref[Generator[Any, None, None]]] = []  # those that may still be open, oldest first
+        self._thread = get_ident()
+        pipeline.load()
         atexit.register(self._close_at_exit)
 
     def __enter__(self) -> Self:
@@ -98,8 +107,9 @@ class LLM:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         atexit.unregister(self._close_at_exit)
         if not self.pipeline.closed:
-            self._end_stream()
-        self.pipeline.__exit__(kind, error, traceback)
+            self._end_streams()
+        with self._shared.turn:
+            self.pipeline.__exit__(kind, error, traceback)
 
     def close(self) -> None:
         self.__exit__(None, None, None)
@@ -122,18 +132,20 @@ class LLM:
         def results() -> Generator[Any, None, None]:
             style, maker = Style(chat, system_prompt, chat_template_kwargs or {}), self.pipeline.maker
             batch = _as_batch(prompts)
-            own = [params.checked(each) for each in sampling] if isinstance(sampling, Sequence) else [{}] * len(batch)
-            shared = params.checked(sampling) if isinstance(sampling, SamplingParams) else {}
-            if len(own) != len(batch) or not isinstance(sampling, SamplingParams | Sequence | None):
+            is_list = isinstance(sampling, Sequence) and not isinstance(sampling, str | bytes)
+            own = [_checked(each) for each in cast(Sequence[Any], sampling)] if is_list else [{}] * len(batch)
+            shared = {} if is_list else _checked(sampling)
+            if len(own) != len(batch):
                 raise InputError(f"Give one SamplingParams, or a list of one for each of the {len(batch)} prompts.")
             requests = []
             for number, (prompt, settings) in enumerate(zip(batch, own, strict=True), 1):
                 try:
-                    requests.append(maker.make(number, prompt, maker.settings(number, shared, settings), style))
+                    requests.append(
+                        maker.make(number, _as_prompt(prompt), maker.settings(number, shared, settings), style)
+                    )
                 except InputError as error:
                     raise InputError(f"Prompt {number}: {error}") from None
-            for _ in self.pipeline.engine.run(requests, yields_failed=True):
-                pass
+            self._shared.complete(requests)
             errors = [f"Prompt {request.id}: {request.error}" for request in requests if request.error]
             yield [asdict(request.result()) for request in requests], errors
 
@@ -154,14 +166,14 @@ class LLM:
         system_prompt: str | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
     ) -> Iterator[str]:
-        """Yields the text that `generate` would return, in pieces. Any later call ends an unfinished stream."""
+        """Yields the text that `generate` would return, in pieces. Closing or dropping the iterator aborts it."""
 
         def pieces() -> Generator[str, None, None]:
             style, maker = Style(chat, system_prompt, chat_template_kwargs or {}), self.pipeline.maker
-            settings = maker.settings(1, params.checked(sampling or {}), {})
+            settings = maker.settings(1, _checked(sampling), {})
             if settings["n"] > 1 or settings["logprobs"] is not None or maker.tokenizer is None:
                 raise InputError("A stream is one text: n, logprobs and models without a tokenizer need generate().")
-            yield from self.pipeline.engine.stream(maker.make(1, prompt, settings, style))
+            yield from self._shared.stream(maker.make(1, _as_prompt(prompt), settings, style))
 
         return self._on_every_rank(pieces)
 
@@ -169,7 +181,9 @@ class LLM:
         """Returns the figures that `report=` would write, for everything generated so far."""
 
         def figures() -> Generator[Any, None, None]:
-            yield make_report(self.pipeline, {})
+            with self._shared.turn:
+                report = make_report(self.pipeline, {})
+            yield report
 
         (report,) = self._on_every_rank(figures)
         return report
@@ -178,9 +192,16 @@ class LLM:
         """Runs `produce` on the driver. Under torchrun, the other ranks run their stages and yield the same values."""
         if self.pipeline.closed:
             raise RuntimeError("This LLM is closed. Make a new one.")
-        self._end_stream()
-        self._stream = self._lead(produce) if self.pipeline.is_driver else self._follow()
-        return self._stream
+        if not self.pipeline.launcher.runs_script_everywhere:
+            return produce()
+        if get_ident() != self._thread:
+            raise InputError(
+                "Under torchrun, all ranks must make the same calls in the same order, so an LLM serves only the "
+                "thread that made it. Pass all the prompts to one call, or run the script without torchrun."
+            )
+        call = self._lead(produce) if self.pipeline.is_driver else self._follow()
+        self._calls = [*(each for each in self._calls if each()), ref(call)]
+        return call
 
     def _lead(self, produce: Callable[[], Generator[Any, None, None]]) -> Generator[Any, None, None]:
         refusal = None
@@ -194,6 +215,7 @@ class LLM:
             raise
         finally:
             if not self.pipeline.closed:
+                self._shared.settle()  # a worker that is blocked on a send could not take the message
                 self.pipeline.share({"end": refusal})
 
     def _follow(self) -> Generator[Any, None, None]:
@@ -210,17 +232,39 @@ class LLM:
             except GeneratorExit:
                 listening = False  # the caller has stopped reading, but this stage must run until the driver stops
 
-    def _end_stream(self) -> None:
-        if self._stream:
-            self._stream.close()
+    def _end_streams(self) -> None:
+        for call in filter(None, [each() for each in self._calls]):
+            call.close()
+        if self.pipeline.is_driver:
+            self._shared.settle(abort_all=True)
 
     def _close_at_exit(self) -> None:
         with suppress(RankFailure):
             self.close()
 
 
-def _as_batch(prompts: Any) -> list[Prompt]:
-    if isinstance(prompts, str):
+def _as_batch(prompts: Any) -> list[Any]:
+    if isinstance(prompts, str | bytes | bytearray | Mapping) or not isinstance(prompts, Iterable):
         return [prompts]
-    batch = list(prompts)
-    return [batch] if batch and isinstance(batch[0], int | dict) else batch
+    if isinstance(prompts, Set) or hasattr(prompts, "columns"):
+        raise InputError(f"A {type(prompts).__name__} does not list its prompts in order. Give a list.")
+    batch = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
+    is_one = batch and (isinstance(batch[0], int) or (isinstance(batch[0], Mapping) and not _wrapped(batch[0])))
+    return [batch] if is_one else batch
+
+
+def _wrapped(value: Mapping[str, Any]) -> bool:
+    """Whether a mapping holds a whole prompt, as vLLM's do, and is not one message of a chat."""
+    return len(value) == 1 and next(iter(value)) in ("prompt", "prompt_token_ids", "messages")
+
+
+def _as_prompt(prompt: Any) -> Any:
+    if isinstance(prompt, Mapping):
+        return next(iter(prompt.values())) if _wrapped(prompt) else [dict(prompt)]
+    return prompt.tolist() if hasattr(prompt, "tolist") else prompt
+
+
+def _checked(sampling: Any) -> dict[str, Any]:
+    if not isinstance(sampling, SamplingParams | dict | None):
+        raise InputError(f"Sampling settings must be a SamplingParams or a dict, not {sampling!r:.80}.")
+    return params.checked(sampling or {})

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from spd.engine.requests.request import Choice, Result
     from spd.stages.errors import GenerationError, InputError
 
+__version__ = "0.1.0"
 __all__ = ["LLM", "Choice", "GenerationError", "InputError", "RankFailure", "Result", "SamplingParams"]
 _HOMES = {
     "LLM": "engine.llm",

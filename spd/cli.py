@@ -14,6 +14,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+import spd
 from spd.configs.schema import Config
 from spd.overrides import CommandLine, UsageError, unescaped
 from spd.speculation.registry import METHODS
@@ -39,6 +40,10 @@ def main() -> None:
     log.propagate = False
     # Every rank reads the same command line, so one on each node is enough to show help or a mistake in it.
     speaks = os.getenv("LOCAL_RANK", "0") == "0"
+    if "--version" in sys.argv[1:]:
+        if speaks:
+            print(f"spd {spd.__version__}")
+        return
     try:
         line = CommandLine.parse(sys.argv[1:] or ["--help"])
     except UsageError as error:

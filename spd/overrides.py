@@ -15,8 +15,19 @@ KEYS = [
     *_DEFAULTS,
     *(f"{group}.{key}" for group, keys in _DEFAULTS.items() if isinstance(keys, dict) for key in keys),
 ]
-LITERAL_KEYS = ("prompt", "system_prompt")
-PATH_KEYS = ("model", "input", "output", "report", "trace", "prompt_file", "speculation.head", "speculation.model")
+LITERAL_KEYS = ("prompt", "system_prompt", "chat_template", "prompt_field")
+PATH_KEYS = (
+    "model",
+    "input",
+    "output",
+    "report",
+    "trace",
+    "prompt_file",
+    "system_prompt_file",
+    "tokenizer",
+    "speculation.head",
+    "speculation.model",
+)
 FLAGS_WITH_VALUE = (
     "--cfg",
     "-c",

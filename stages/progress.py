@@ -33,6 +33,11 @@ class Progress:
     def seconds(self) -> float:
         return time.monotonic() - self._started
 
+    @property
+    def is_due(self) -> bool:
+        """Whether `advance` would show something new even with a count of 0."""
+        return time.monotonic() - self._shown > (LINE_SECONDS if self._bar is None else 1)
+
     def advance(self, count: int, detail: str = "") -> None:
         count = min(count, self._total - self._done)
         self._done += count

@@ -10,7 +10,7 @@ import pytest
 
 from spd import InputError, SamplingParams
 from spd.configs.schema import Config, PipelineConfig, SpeculationConfig
-from spd.engine.jobs import reader
+from spd.engine.jobs import json_values, records
 from spd.engine.jobs.output import Output, OutputError
 from spd.engine.tasks.generate import generate
 from tests import models
@@ -106,7 +106,7 @@ SAVED_AS = {
 
 @pytest.mark.parametrize("form", SAVED_AS)
 def test_ordinary_files_read_like_clean_ones(job, monkeypatch, form):
-    monkeypatch.setattr(reader, "PIECE", 5)
+    monkeypatch.setattr(json_values, "PIECE", 5)
     clean = job(LINES)
     job.output.unlink()
     assert job(SAVED_AS[form]) == clean and clean[0] == 0
@@ -137,7 +137,7 @@ BAD = {
 
 
 def test_each_bad_line_fails_alone(job, monkeypatch):
-    monkeypatch.setattr(reader, "MOST_CHARACTERS", 5000)
+    monkeypatch.setattr(records, "MOST_CHARACTERS", 5000)
     text = "\n".join(['{"id": "first", "prompt": "a"}', *BAD, '{"id": "last", "prompt": "b", "prompt_id": NaN}'])
     code, _ = job(text.encode() + b'\n{"prompt": "caf\xe9"}')
     written = read_lines(job.output)

@@ -7,8 +7,10 @@ from threading import Barrier
 import pytest
 import torch
 
+from spd.comm import meeting
 from spd.comm.distributed import GlooTransport
 from spd.comm.local import LocalNetwork
+from spd.comm.meeting import agree_on_attempt
 from spd.comm.sockets import SocketTransport
 from spd.comm.store import Placement, Store
 from spd.comm.transport import RankFailure
@@ -65,8 +67,8 @@ def test_messages_and_tensors_of_any_size_keep_their_order(sockets):
             barrier.wait()
             return [given[peer, value is None] for peer in range(2)]
 
-        meeting = Store.join(store.port), Placement(rank, 2, rank, 2)
-        transport = SocketTransport(*meeting, gather) if sockets else GlooTransport(*meeting)
+        joined = Store.join(store.port), Placement(rank, 2, rank, 2)
+        transport = SocketTransport(*joined, gather) if sockets else GlooTransport(*joined)
         received = [transport.take(0) if rank else transport.post(1, message) for message in messages]
         mine, theirs = (torch.full((2, 500_000), rank + 1, dtype=torch.bfloat16) for _ in range(2))
         transport.exchange([(1 - rank, mine)], [(1 - rank, theirs)])
@@ -82,3 +84,24 @@ def test_the_nccl_transports_calls_run_over_gloo():
     done = run(sys.executable, ROOT / "tests/programs/batched_ring.py")
     assert done.code == 0, done.stderr
     assert sorted(done.stdout.split()) == ["0:1.0:1.0", "1:0.0:1.0"]
+
+
+def test_restarted_ranks_agree_on_a_new_attempt_whatever_the_store_holds():
+    store, names = Store.host(), []
+    for _ in range(3):
+        with ThreadPoolExecutor(3) as pool:
+            places = [Placement(rank, 3, 0, 1) for rank in range(3)]
+            names.append(set(pool.map(lambda place: agree_on_attempt(Store.join(store.port), place, 60), places)))
+    assert [len(each) for each in names] == [1, 1, 1] and len(set.union(*names)) == 3
+    for rank, missing in [(0, 1), (2, 0)]:
+        with pytest.raises(RankFailure, match=f"rank {missing} did not start"):
+            agree_on_attempt(store, Placement(rank, 3, 0, 1), 0.05)
+
+
+def test_a_node_gives_the_address_that_reaches_the_others(monkeypatch):
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    assert meeting.own_address(lambda own: [own, own]) == "127.0.0.1"
+    routes = {"master": "127.0.1.1", "192.0.2.2": "192.0.2.1"}  # as seen from the master's own node
+    monkeypatch.setenv("MASTER_ADDR", "master")
+    monkeypatch.setattr(meeting, "_address_towards", routes.get)
+    assert meeting.own_address(lambda own: [own, "192.0.2.2"]) == "192.0.2.1"

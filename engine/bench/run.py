@@ -106,6 +106,11 @@ def _measure(config: Config, contenders: list[Contender], sampling: dict[str, An
     print(f"\nMemory reads at {speeds}.")
     print(f"{report['share_in_loops']:.1%} of the tokens lie in a repeated {LOOP_LENGTH}-gram of their own output.")
     _warn_of_other_texts(contenders, results)
+    for label, result in results.items():
+        if result["ideal_speedup"] and (result["speedup"] or 0) > 1.1 * result["ideal_speedup"] and "/" not in label:
+            log.warning("%s is faster than its drafts can explain, so its speed-up is probably noise.", label)
+    if settings.rounds == 1:
+        print("One round cannot tell a speed-up from the machine's noise. bench.rounds=3 shows the spread.")
     return report
 
 
@@ -161,11 +166,15 @@ def _read_sets(config: Config) -> dict[str, list[Line]]:
     path, sets = Path(config.input or BUILT_IN), {}
     style = Style(config.chat, config.system_prompt, config.chat_template_kwargs)
     for each in sorted(path.glob("*.jsonl")) if path.is_dir() else [path]:
-        with JobFile(each) as file:
+        with JobFile(each, None, config.prompt_field) as file:
             if lines := list(islice(read_lines(file, style), 0, None, config.bench.every)):
                 sets[each.stem] = lines
         if bad := next((line for line in lines if line.error), None):
             raise InputError(f"{each}, line {bad.line}: {bad.error}")
+        if several := next((line for line in lines if line.more_prompts), None):
+            raise InputError(
+                f"{each}, line {several.line} has several prompts. For task=bench, give each its own line."
+            )
     if not sets:
         raise InputError(f"input={path} holds no prompts. Give a job file, or a folder of .jsonl files.")
     return sets

@@ -55,7 +55,8 @@ class Trial:
 
     def run(self) -> dict[str, Outcome]:
         source = Source.of_model(self.config.model, self.config.revision)
-        maker = request_maker(source, describe_model(source.read_json("config.json")))
+        spec = describe_model(source.read_json("config.json"))
+        maker = request_maker(source, spec, self.config.tokenizer, self.config.chat_template)
         checker, outcomes = load_checker(self.config.checker), {}
         sets = {name: [self.request(maker, line) for line in lines] for name, lines in self.sets.items()}
         requests = [request for each in sets.values() for request in each]

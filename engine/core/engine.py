@@ -24,7 +24,7 @@ class Engine:
         shuts down the whole pipeline if an exception leaves it.
         """
         self._driver, self._scheduler, self._lossless = driver, driver.scheduler, lossless
-        self._enter, self._guard = enter, guard
+        self.enter, self._guard = enter, guard
         self._is_running = self._has_failed = False
 
     @property
@@ -35,6 +35,11 @@ class Engine:
     def has_room(self) -> bool:
         """Whether a request that is added now could join the batch without waiting for another to finish."""
         return len(self._scheduler.waiting) + len(self._scheduler.running) < self._scheduler.max_batch
+
+    @property
+    def prompt_tokens_left(self) -> int:
+        """How many tokens the running sequences have yet to prefill."""
+        return self._scheduler.unsent_tokens
 
     def add(self, request: Request) -> None:
         request.lossless = self._lossless
@@ -57,7 +62,7 @@ class Engine:
     def drain(self) -> None:
         """Aborts every request, and steps until the pipeline is empty, so that no rank is left blocked on a send."""
         self._scheduler.abort_all()
-        while self._driver.has_packets_in_flight:
+        while self._driver.has_packets_in_flight and not self._has_failed:
             self.step()
 
     def run(self, requests: Iterable[Request], yields_failed: bool = False) -> Generator[list[Request], None, None]:
@@ -70,7 +75,7 @@ class Engine:
             raise RuntimeError("A stream is still open on this pipeline. Finish or close it first.")
         self._is_running, pending = True, iter(requests)
         try:
-            self._enter()
+            self.enter()
             while True:
                 while self.has_room and (request := next(pending, None)) is not None:
                     self.add(request)
@@ -83,8 +88,7 @@ class Engine:
                 yield finished
         finally:
             self._is_running = False
-            if not self._has_failed:
-                self.drain()
+            self.drain()
 
     def stream(self, request: Request) -> Generator[str, None, None]:
         """Yields the first sequence's text in whole characters. It yields nothing if the model has no tokenizer."""

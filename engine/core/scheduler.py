@@ -58,6 +58,10 @@ class Scheduler:
         self.lookahead = size.lookahead
         self._packets = 0
 
+    @property
+    def unsent_tokens(self) -> int:
+        return sum(map(len, self._prefilling.values()))
+
     def release(self, sequence: Sequence) -> None:
         tree = self.running.pop(sequence)
         self.unstarted.discard(sequence)

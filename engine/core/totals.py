@@ -66,7 +66,7 @@ class Totals:
         }
 
 
-def summary(report: dict[str, Any]) -> str:
+def summary(report: dict[str, Any], first_tokens: int = 0) -> str:
     parts = [f"{report['completion_tokens']} tokens"]
     if report["requests"] != 1 or report["failed"]:
         parts.insert(0, f"{report['requests']} requests ({report['failed']} failed)")
@@ -75,7 +75,9 @@ def summary(report: dict[str, Any]) -> str:
     if report["decode_tokens_per_second"]:
         parts.append(f"{report['decode_tokens_per_second']:.1f} tokens/s")
     if report["acceptance"] is not None:
-        parts += [f"acceptance {report['acceptance']:.2f}", f"ideal speed-up {report['ideal_speedup']:.2f}"]
+        # A first token takes no tick. The report counts it, which would show a short answer as faster than it was.
+        ideal = report["ideal_speedup"] * (1 - first_tokens / report["completion_tokens"])
+        parts += [f"acceptance {report['acceptance']:.2f}", f"ideal speed-up {ideal:.2f}"]
     if not report["lossless"]:
         parts.append(f"lossless: false ({report['kept_mismatches']} drafts kept against the model's choice)")
     return ", ".join(parts)

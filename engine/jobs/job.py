@@ -14,7 +14,7 @@ from spd.engine.jobs.openai import BatchLine, is_batch_line
 from spd.engine.jobs.output import Output
 from spd.engine.jobs.reader import JobFile
 from spd.engine.requests.prompts import Style
-from spd.engine.requests.request import Request
+from spd.engine.requests.request import Request, Result
 from spd.engine.runtime.pipeline import Pipeline
 from spd.stages.errors import InputError
 from spd.stages.progress import Progress
@@ -42,6 +42,8 @@ class Job:
         self._sampling, self._style = sampling, style
         plan = pipeline.plan
         self._model = fingerprint.model_hash(plan.source, plan.dtype)
+        if (pipeline.config.tokenizer or pipeline.config.chat_template) and pipeline.maker.tokenizer:
+            self._model = fingerprint.with_tokenizer(self._model, pipeline.maker.tokenizer)
         self._lossy = pipeline.method.lossy_settings()
         self._ids = sqlite3.connect("")
         self._ids.executescript(
@@ -55,7 +57,8 @@ class Job:
         )
         self.total = self._done = self._cut_short = 0
         self._first_cut: Any = None
-        self._running: dict[Request, tuple[Line, str]] = {}
+        # For each unfinished request: its line, the line's fingerprint, and all of the line's requests.
+        self._running: dict[Request, tuple[Line, str, list[Request]]] = {}
         self._unsynced = False
 
     def check(self) -> None:
@@ -68,23 +71,30 @@ class Job:
                 self._ids.execute("insert into errors values (?, ?, 0)", (number, mark))
             else:
                 self._ids.execute("insert or replace into results values (?, ?, ?, ?)", (_blob(key), mark, *cut))
+        unheeded: list[Any] = []
         for line, settings in self._lines():
             self.total += 1
             earlier = None if line.error else self._finished(line)
             self._done += earlier is not None
-            changed = earlier and fingerprint.changed_parts(earlier, self._mark(line, settings))
-            if changed:
+            changed = earlier and fingerprint.changes(earlier, self._mark(line, settings))
+            if earlier and changed and fingerprint.is_first_releases(earlier, self._model, settings, line, self._lossy):
+                unheeded.append(line.id)
+                del unheeded[MOST_ERRORS_SHOWN:]
+            elif changed:
                 raise InputError(
                     f"{self._output.path} already answers id {line.id!r} (line {line.line}), but its "
                     f"{' and its '.join(changed)} changed since. To resume, go back to what you had; "
                     "to start afresh, choose another output or delete this one."
                 )
-        if self.total == 0:
-            raise InputError(f"input={self._file.path} holds no requests. Write one JSON object per line.")
+        if unheeded:
+            log.warning(
+                "An earlier release answered some lines without all of their settings, such as the ids %s. Those "
+                "answers are kept. To have them anew, delete their lines from %s.",
+                unheeded, self._output.path,
+            )  # fmt: skip
 
     def run(self, echo: bool = False) -> None:
         """Answers the remaining lines. With `echo`, each request's first sequence also streams to stdout."""
-        totals = self._pipeline.totals
         self._drop_outdated_errors()
         with Progress("job", self.total, "requests", self._done, shown=not echo) as progress, closing(self._ids):
             with closing(self._pipeline.engine.run(self._requests(progress), yields_failed=True)) as ticks:
@@ -92,11 +102,10 @@ class Job:
                     for request in self._running if echo else ():
                         if stream := request.sequences[0].stream:
                             print(stream.take(), end="\n" if request in finished else "", flush=True)
-                    for request in finished:
-                        self._finish(request)
+                    lines = sum(map(self._finish, finished))
                     self._sync()
-                    rate = "" if totals.acceptance is None else f", acceptance {totals.acceptance:.2f}"
-                    progress.advance(len(finished), f"{totals.tokens_so_far / progress.seconds:.1f} tokens/s{rate}")
+                    if lines or progress.is_due:
+                        progress.advance(lines, self._state(progress.seconds))
             self._sync()
         if self._cut_short:
             log.warning(
@@ -105,15 +114,30 @@ class Job:
                 self._cut_short, self._output.path, self._first_cut,
             )  # fmt: skip
 
-    def _finish(self, request: Request) -> None:
-        line, mark = self._running.pop(request)
-        if request.error:
-            self._show_error(line, request.error)
-            line.error = request.error
+    def _state(self, seconds: float) -> str:
+        totals, parts = self._pipeline.totals, []
+        if left := self._pipeline.engine.prompt_tokens_left:
+            parts.append(f"prefilling ({left:,} prompt tokens left)")
+        parts.append(f"{totals.tokens_so_far / seconds:.1f} tokens/s")
+        if totals.acceptance is not None:
+            parts.append(f"acceptance {totals.acceptance:.2f}")
+        return ", ".join(parts)
+
+    def _finish(self, request: Request) -> int:
+        """Writes the request's line, if it was the last of the line's requests. Returns how many lines it wrote."""
+        line, mark, requests = self._running.pop(request)
+        if any(each in self._running for each in requests):
+            return 0
+        if error := next((each.error for each in requests if each.error), None):
+            self._show_error(line, error)
+            line.error = error
             self._write(line.refusal(), fingerprint.TRY_AGAIN)
         else:
             model, tokenizer = self._pipeline.config.model, self._pipeline.maker.tokenizer
-            self._write(line.answer(request.result(), model, tokenizer), mark)
+            self._write(line.answer(Result.joined([each.result() for each in requests]), model, tokenizer), mark)
+        for each in requests:  # They and their sequences refer to each other, which only a full collection would free.
+            each.sequences.clear()
+        return 1
 
     def _show_error(self, line: Line, reason: str) -> None:
         if self._pipeline.totals.failed <= MOST_ERRORS_SHOWN:
@@ -148,7 +172,11 @@ class Job:
 
     def _note_if_cut_short(self, line: Line, settings: dict[str, Any]) -> None:
         prompt, cut = self._ids.execute("select prompt, cut from results where key = ?", (_blob(line.key),)).fetchone()
-        if cut and cut < min(settings["max_tokens"] or inf, self._pipeline.maker.context - prompt):
+        if (
+            cut
+            and not line.more_prompts
+            and cut < min(settings["max_tokens"] or inf, self._pipeline.maker.context - prompt)
+        ):
             self._first_cut = self._first_cut if self._cut_short else line.id
             self._cut_short += 1
 
@@ -180,13 +208,14 @@ class Job:
             try:
                 if line.error:
                     raise InputError(line.error)
-                request = self._pipeline.maker.make(line.id, line.prompt, settings, line.style)
+                prompts = [line.prompt, *line.more_prompts]
+                requests = [self._pipeline.maker.make(line.id, each, settings, line.style) for each in prompts]
             except InputError as error:
                 self._refuse(line, str(error))
                 progress.advance(1)
             else:
-                self._running[request] = line, self._mark(line, settings)
-                yield request
+                self._running |= dict.fromkeys(requests, (line, self._mark(line, settings), requests))
+                yield from requests
 
     def _refuse(self, line: Line, reason: str) -> None:
         totals, mark = self._pipeline.totals, self._error_mark(line)

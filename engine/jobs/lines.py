@@ -1,11 +1,13 @@
 """Parses one line of a job file, and builds the output line that answers it."""
 
 import json
+from collections.abc import Container, Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from spd.engine.jobs.reader import Record
+from spd.engine.jobs.records import Record
 from spd.engine.requests import params
+from spd.engine.requests.foreign_fields import UNAPPLIED, is_unapplied
 from spd.engine.requests.prompts import Prompt, Style
 from spd.engine.requests.request import Result
 from spd.engine.requests.text import Tokenizer
@@ -13,7 +15,11 @@ from spd.stages.errors import InputError, near_miss
 
 PROMPT_KEYS = ("prompt", "messages", "prompt_token_ids", "turns")
 STYLE_KEYS = ("chat", "system_prompt", "chat_template_kwargs")
-KNOWN_KEYS = ("id", *PROMPT_KEYS, *STYLE_KEYS, *params.RULES)
+# Other engines take these arguments of the chat template directly on a request.
+TEMPLATE_KEYS = (
+    "tools", "documents", "continue_final_message", "add_generation_prompt", "reasoning_effort", "chat_template",
+)  # fmt: skip
+KNOWN_KEYS = ("id", *PROMPT_KEYS, *STYLE_KEYS, *TEMPLATE_KEYS, *params.RULES)
 # Other engines' names for our settings. Carrying them along as metadata would ignore a setting.
 OTHER_NAMES = {
     "max_new_tokens": "max_tokens", "max_completion_tokens": "max_tokens", "max_output_tokens": "max_tokens",
@@ -21,7 +27,6 @@ OTHER_NAMES = {
     "temp": "temperature", "do_sample": "temperature", "num_return_sequences": "n", "top_logprobs": "logprobs",
     "input_ids": "prompt_token_ids", "system": "system_prompt", "enable_thinking": "chat_template_kwargs",
 }  # fmt: skip
-UNSUPPORTED = ("logit_bias", "response_format", "best_of", "num_beams", "typical_p", "sampling_params", "sampling")
 OUTPUT_KEYS = ("id", "text", "token_ids", "finish_reason", "usage", "stats", "choices", "logprobs", "error",
                "line", "fingerprint", "custom_id")  # fmt: skip
 
@@ -37,6 +42,10 @@ class Line:
     style: Style = field(default_factory=Style)
     metadata: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
+    more_prompts: list[Prompt] = field(default_factory=list)  # those after the first, if the format allows several
+    # The first release let a line's template arguments replace the job's, and ignored TEMPLATE_KEYS. This is the style
+    # that it would have used, and by which its results are recognised.
+    first_release_style: Style | None = None
 
     @property
     def key(self) -> str:
@@ -57,15 +66,28 @@ class Line:
         extra = {key: each for key, each in value.items() if key not in KNOWN_KEYS}
         for key, each in extra.items():
             _refuse_setting(key, each, value)
-        # Metadata is copied to the output. A key that clashes with a result's field gets the prefix "input_".
-        self.metadata = {f"input_{key}" if key in OUTPUT_KEYS else key: each for key, each in extra.items()}
+        self.keep_metadata(extra, OUTPUT_KEYS)
         given = [key for key in PROMPT_KEYS if value.get(key) is not None]
         if len(given) != 1:
             found = " and ".join(given) or f"none of them, only {list(value)!r:.200}"
             raise InputError(f"A line needs exactly one of {', '.join(PROMPT_KEYS)}. This one has {found}.")
         self.prompt = read_prompt(given[0], value[given[0]])
         self.settings = params.checked({key: value[key] for key in params.RULES if key in value})
-        self.style = replace(self.style, **{key: value[key] for key in STYLE_KEYS if value.get(key) is not None})
+        self.read_style(value, STYLE_KEYS)
+        first = self.prompt[0] if given == ["messages"] and self.prompt else None
+        if value.get("system_prompt") and isinstance(first, dict) and first.get("role") in ("system", "developer"):
+            raise InputError("The line has both a system_prompt and a system message. Keep one of them.")
+
+    def read_style(self, value: dict[str, Any], keys: Iterable[str]) -> None:
+        """Applies the line's `keys` to the job's style. Template arguments are merged, and the line's win."""
+        own = replace(self.style, **{key: value[key] for key in keys if value.get(key) is not None})
+        direct = {key: value[key] for key in TEMPLATE_KEYS if value.get(key) not in (None, [])}
+        arguments = self.style.chat_template_kwargs | own.chat_template_kwargs | direct
+        self.first_release_style, self.style = own, replace(own, chat_template_kwargs=arguments)
+
+    def keep_metadata(self, extra: dict[str, Any], reserved: Container[str]) -> None:
+        """Metadata is copied to the output. A key that the output uses itself gets a prefix."""
+        self.metadata = {unused_key(key, extra) if key in reserved else key: each for key, each in extra.items()}
 
     def answer(self, result: Result, model: str, tokenizer: Tokenizer | None) -> dict[str, Any]:
         choices = [{k: v for k, v in asdict(choice).items() if v is not None} for choice in result.choices]
@@ -74,6 +96,15 @@ class Line:
 
     def refusal(self) -> dict[str, Any]:
         return {"id": self.id, "line": self.line, "error": self.error} | self.metadata
+
+
+def unused_key(key: str, taken: Container[str]) -> str:
+    """Puts "input_" before the key, as often as it takes to get one that is not taken."""
+    return unused_key(f"input_{key}", taken) if f"input_{key}" in taken else f"input_{key}"
+
+
+def plain_name(key: str) -> str:
+    return key.strip().lower().replace("-", "_").replace(" ", "_")
 
 
 def read_prompt(key: str, value: Any) -> Prompt:
@@ -95,10 +126,16 @@ def read_prompt(key: str, value: Any) -> Prompt:
 
 def _refuse_setting(key: str, value: Any, line: dict[str, Any]) -> None:
     """Raises if `key` looks like a setting, and not like metadata."""
-    if key in UNSUPPORTED and value:
-        raise InputError(f"{key} is not supported. Remove it; sampling settings stand directly on the line.")
-    plain = key.strip().lower().replace("-", "_").replace(" ", "_")
-    meant = plain if plain in KNOWN_KEYS else OTHER_NAMES.get(plain) or near_miss(plain, KNOWN_KEYS)
+    plain = plain_name(key)
+    if is_unapplied(plain, value):
+        raise InputError(
+            f"{key} is not supported. Remove it, or rename it if it is metadata. Sampling settings, such as "
+            "max_tokens, stand directly on the line."
+        )
+    if plain in UNAPPLIED:
+        return
+    spelt = [known for known in KNOWN_KEYS if known not in ("tools", "documents")]  # "tool" is no misspelling
+    meant = plain if plain in KNOWN_KEYS else OTHER_NAMES.get(plain) or near_miss(plain, spelt)
     if meant is None or (meant in line and plain not in OTHER_NAMES):
         return
     if plain != meant:

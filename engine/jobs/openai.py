@@ -6,17 +6,26 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
-from spd.engine.jobs.lines import Line, read_prompt
+from spd.engine.jobs.lines import TEMPLATE_KEYS, Line, read_prompt
 from spd.engine.requests import params
+from spd.engine.requests.foreign_fields import UNAPPLIED, is_unapplied
+from spd.engine.requests.prompts import Prompt
 from spd.engine.requests.request import Choice, Result
 from spd.engine.requests.text import Tokenizer
 from spd.speculation.sampling import digest
 from spd.stages.errors import InputError, near_miss
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-BODY_KEYS = ("messages", "prompt", "max_completion_tokens", "top_logprobs", "chat_template_kwargs", *params.RULES)
-LABELS = ("model", "user", "metadata", "store", "service_tier")  # accepted and ignored: they do not affect the text
-NO_OPS = {"response_format": {"type": "text"}, "best_of": 1, "tool_choice": "none"}
+BODY_KEYS = (
+    "messages", "prompt", "max_completion_tokens", "top_logprobs", "chat_template_kwargs", *params.RULES,
+    *(key for key in TEMPLATE_KEYS if key != "tools"),  # tools would need their calls parsed out of the answer
+)  # fmt: skip
+# These are accepted and ignored, because they do not affect the answer.
+LABELS = (
+    "model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key",
+    "prompt_cache_retention", "prompt_cache_options", "prediction", "parallel_tool_calls", "stream_options",
+    "priority", "request_id", "cache_salt",
+)  # fmt: skip
 
 
 def is_batch_line(value: Any) -> bool:
@@ -33,8 +42,10 @@ class BatchLine(Line):
 
     def read(self, value: dict[str, Any]) -> None:
         self.read_id(value, "custom_id")
-        own = ("custom_id", "method", "url", "body", "id", "response", "error", "fingerprint")
-        self.metadata = {key: each for key, each in value.items() if key not in own}
+        extra = {key: each for key, each in value.items() if key not in ("custom_id", "method", "url", "body")}
+        self.keep_metadata(extra, ("id", "response", "error", "line", "fingerprint"))
+        if misplaced := [key for key in extra if key in BODY_KEYS or is_unapplied(key, extra[key])]:
+            raise InputError(f"{misplaced[0]} has no effect beside the body. Move it into the body.")
         body = value.get("body")
         if not isinstance(body, dict):
             raise InputError("A batch line needs a body that is an object.")
@@ -45,12 +56,15 @@ class BatchLine(Line):
             )
         key, other = ("messages", "prompt") if self.url == CHAT else ("prompt", "messages")
         for name, each in body.items():
-            if name == other or (name not in (*BODY_KEYS, *LABELS) and each and NO_OPS.get(name) != each):
-                meant = None if name == other else near_miss(name, BODY_KEYS)
+            is_known = name in BODY_KEYS or name in LABELS or name in UNAPPLIED
+            for_chat = name in (*TEMPLATE_KEYS, "chat_template_kwargs") and each and self.url != CHAT
+            if name == other or for_chat or is_unapplied(name, each) or (each and not is_known):
+                meant = None if is_known else near_miss(name, BODY_KEYS)
                 advice = f"Did you mean {meant!r}?" if meant else "Remove it."
                 raise InputError(f"body.{name} is not supported for {self.url}. {advice}")
-        as_ids = key == "prompt" and isinstance(body.get(key), list)
-        self.prompt = read_prompt("prompt_token_ids" if as_ids else key, body.get(key))
+        self.prompt, *self.more_prompts = (
+            [read_prompt(key, body.get(key))] if self.url == CHAT else _prompts(body.get(key))
+        )
 
         settings = {name: body[name] for name in params.RULES if name in body}
         if body.get("max_completion_tokens") is not None:
@@ -62,8 +76,10 @@ class BatchLine(Line):
         self.settings = params.checked(settings)
         if self.url == COMPLETIONS:
             self.style = replace(self.style, chat=False, system_prompt=None, chat_template_kwargs={})
-        elif body.get("chat_template_kwargs") is not None:
-            self.style = replace(self.style, chat_template_kwargs=body["chat_template_kwargs"])
+        else:
+            self.read_style(body, ["chat_template_kwargs"])
+        if (1 + len(self.more_prompts)) * self.settings.get("n", 1) > params.MOST_SAMPLES:
+            raise InputError(f"The line asks for more than the limit of {params.MOST_SAMPLES:,} samples. Split it.")
 
     @property
     def _name(self) -> str:
@@ -105,6 +121,14 @@ class BatchLine(Line):
         message = f"line {self.line}: {self.error}"
         body = {"error": {"message": message, "type": "invalid_request_error", "param": None, "code": None}}
         return self._envelope(400, body, {"code": "invalid_request", "message": message}) | {"line": self.line}
+
+
+def _prompts(value: Any) -> list[Prompt]:
+    """Reads a completion's `prompt`: text, token ids, or a list of either."""
+    several = isinstance(value, list) and value and isinstance(value[0], str | list)
+    return [
+        read_prompt("prompt_token_ids" if isinstance(x, list) else "prompt", x) for x in (value if several else [value])
+    ]
 
 
 def _logprobs(choice: Choice, chat: bool, tokenizer: Tokenizer | None) -> dict[str, Any] | None:

@@ -1,76 +1,70 @@
-"""Streams the JSON values of a job file, which may be JSON Lines, one array, or a series of indented objects."""
+"""Opens a job file of any format, compressed or not, and streams its records."""
 
+import bz2
 import codecs
+import gzip
 import hashlib
 import io
 import json
+import lzma
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple, Self
+from typing import IO, Any, Self
 
+from spd.engine.jobs import json_values, tables
+from spd.engine.jobs.lines import PROMPT_KEYS, unused_key
+from spd.engine.jobs.records import Record
 from spd.stages.errors import InputError
 
-MOST_CHARACTERS = 32 << 20  # in one line
-MOST_NESTING = 64
-PIECE = 1 << 16
-_DECODER = json.JSONDecoder()
-_UNDECODABLE = re.compile("[\udc80-\udcff]")  # the code points that mark undecodable bytes, as in `surrogateescape`
-_TOO_LONG = f"The line is longer than the limit of {MOST_CHARACTERS:,} characters. Shorten it."
-_TOO_DEEP = f"The line is nested deeper than the limit of {MOST_NESTING} levels. Flatten it."
+codecs.register_error("spd-mark", lambda error: ("\udc80", error.end))
 
 
-class Record(NamedTuple):
-    line: int  # the line on which the value begins, counted from 1
-    number: int  # the default id: the line number in JSON Lines, or else the value's position in the file
-    value: Any = None
-    error: str | None = None
+def _open_zstd(file: IO[bytes]) -> Any:
+    import pyarrow
+
+    return pyarrow.CompressedInputStream(file, "zstd")
 
 
-def detect_encoding(start: bytes) -> str:
-    """Detects the encoding from the byte order mark, or from the zero bytes around a leading ASCII character."""
-    return json.detect_encoding(start[:4])
-
-
-def read_text(path: Path) -> str:
-    """Returns a whole file's text, without translating its line endings."""
-    try:
-        data = path.read_bytes()
-        return data.decode(detect_encoding(data))
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
-    except UnicodeError as error:
-        raise InputError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from error
+# By the bytes that a compressed file starts with.
+DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"\xfd7zXZ\x00": lzma.open,
+    b"\x28\xb5\x2f\xfd": _open_zstd,
+    **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
+}
+PARQUET, ZIP = b"PAR1", b"PK\x03\x04"
+LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^\n]*"\s*:')
 
 
 class JobFile:
-    """A job file that can be read repeatedly, one pass at a time. A pipe is first copied to a temporary file."""
+    """A job file that can be read repeatedly, one pass at a time.
 
-    def __init__(self, path: Path, content: IO[bytes] | None = None) -> None:
-        self.path = path
+    A pipe or a compressed file is first copied to a temporary file. `prompt_field` names the prompts' column or key.
+    """
+
+    def __init__(self, path: Path, content: IO[bytes] | None = None, prompt_field: str | None = None) -> None:
+        self.path, self._prompt_field = path, prompt_field
         try:
             self._file: IO[bytes] = content or path.open("rb")
         except OSError as error:
             raise InputError(f"input={path} cannot be read: {error.strerror}. Check the path.") from error
-        if not self._file.seekable():
-            with self._file as pipe:
-                self._file = tempfile.TemporaryFile()  # noqa: SIM115 - closed by __exit__
-                shutil.copyfileobj(pipe, self._file)
-        self._file.flush()
-        with self._rewound() as file:
-            start = file.read(4)
-        if start.startswith((b"\x1f\x8b", b"PK\x03\x04", b"PAR1", b"\x28\xb5\x2f\xfd")):
+        try:
+            self._format = self._prepare()
+            self._require_prompts()
+        except BaseException:
             self._file.close()
-            raise InputError(f"input={path} is compressed or binary. Give JSON Lines, as plain text.")
-        self._encoding = detect_encoding(start)
+            raise
 
     @classmethod
     def of_prompt(cls, prompt: str) -> Self:
         content = tempfile.TemporaryFile()  # noqa: SIM115 - closed by __exit__
         content.write(json.dumps({"prompt": prompt}).encode())
+        content.flush()
         return cls(Path("prompt"), content)
 
     def __enter__(self) -> Self:
@@ -84,105 +78,100 @@ class JobFile:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
     def __iter__(self) -> Iterator[Record]:
-        with self._text() as text:
-            start = text.read(MOST_CHARACTERS // 32).lstrip()
-        with self._text() as text:
-            yield from _values(text, start[0] == "[") if _spans_lines(start) else _lines(text)
+        for record in self._records():
+            if isinstance(record.value, str):
+                yield record._replace(value={"prompt": record.value})
+            elif self._prompt_field and isinstance(record.value, dict):
+                yield self._renamed(record, self._prompt_field)
+            else:
+                yield record
+
+    def _prepare(self) -> str:
+        """Makes the file seekable and uncompressed. Returns its format, as a file name's suffix."""
+        if not self._file.seekable():
+            self._replace_by_copy(self._file)
+        name = self.path
+        for magic, decompressor in DECOMPRESSORS.items():
+            if self._start().startswith(magic):
+                try:
+                    with self._rewound() as compressed:
+                        self._replace_by_copy(decompressor(compressed))
+                except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+                    raise InputError(
+                        f"input={self.path} could not be decompressed ({error}). Copy it again."
+                    ) from error
+                name = name.with_suffix("") if len(name.suffixes) > 1 else name
+                break
+        start = self._start()
+        if start.startswith(PARQUET):
+            return ".parquet"
+        self._encoding = json.detect_encoding(start[:4])  # by the byte order mark, or by where zero bytes are
+        text = start.decode(self._encoding, "replace")
+        if start.startswith(ZIP) or "\0" in text[:64]:
+            raise InputError(f"input={self.path} is not text. Give JSON Lines, CSV, TSV, Parquet or plain text.")
+        suffix = name.suffix.lower()
+        if suffix == ".txt" and self._prompt_field and not LOOKS_LIKE_JSON.match(text):
+            return ".tsv"  # as spreadsheets name it
+        return suffix if suffix in (".csv", ".tsv", ".txt") and not LOOKS_LIKE_JSON.match(text) else ".json"
+
+    def _replace_by_copy(self, source: IO[bytes]) -> None:
+        with self._file, source:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115 - closed by __exit__
+            shutil.copyfileobj(source, self._file)
+        self._file.flush()
+
+    def _require_prompts(self) -> None:
+        """Refuses a file in which no line even tries to be a request, so that it does not get an error for each."""
+        first = None
+        for record in self:
+            if isinstance(record.value, dict) and record.value.keys() & {*PROMPT_KEYS, "body", "url"}:
+                return
+            first = first or record
+        if first is None:
+            raise InputError(f"input={self.path} holds no requests. Write one JSON object per line.")
+        if isinstance(first.value, dict):
+            raise InputError(
+                f"No line of input={self.path} has a {self._prompt_field or 'prompt'!r}. The first has "
+                f"{list(first.value)!r:.200}. Name the prompts' field with prompt_field=."
+            )
+        raise InputError(
+            f"input={self.path} is not a job. Line {first.line}: {first.error or 'It is not an object.'} "
+            "For a table or for one prompt per line, end the file's name in .csv, .tsv or .txt."
+        )
+
+    def _records(self) -> Iterator[Record]:
+        with self._rewound() as file:
+            if self._format == ".parquet":
+                yield from tables.parquet(file, self._prompt_field)
+                return
+            # Only CR and LF end a line: U+2028 and U+0085 may stand raw inside a JSON string.
+            with io.TextIOWrapper(file, self._encoding, errors="spd-mark") as text:
+                if self._format == ".json":
+                    yield from json_values.records(text)
+                elif self._format == ".txt":
+                    yield from tables.plain_text(text)
+                else:
+                    yield from tables.delimited(text, self._prompt_field, "," if self._format == ".csv" else "\t")
+
+    @staticmethod
+    def _renamed(record: Record, field: str) -> Record:
+        """Moves the named field to the prompt's own key. Whatever else has such a key becomes metadata."""
+        value = dict(record.value)
+        prompt, has_prompt = value.get(field), field in value
+        value.pop(field, None)
+        for key in [key for key in PROMPT_KEYS if key in value]:
+            value[unused_key(key, value)] = value.pop(key)
+        if not has_prompt:
+            return record._replace(value=value, error=record.error or f"The line has no {field!r}. Add it.")
+        kinds = {dict: "messages", int: "prompt_token_ids", str: "turns"}
+        key = kinds.get(type(prompt[0]), "prompt") if isinstance(prompt, list) and prompt else "prompt"
+        return record._replace(value=value | {key: prompt})
+
+    def _start(self) -> bytes:
+        with self._rewound() as file:
+            return file.read(4096)
 
     def _rewound(self) -> io.BufferedReader:
         """Returns a new reader at the start of the file. Closing that reader leaves the file open."""
         os.lseek(self._file.fileno(), 0, os.SEEK_SET)
         return open(self._file.fileno(), "rb", closefd=False)
-
-    def _text(self) -> io.TextIOWrapper:
-        # Only CR and LF end a line: U+2028 and U+0085 may stand raw inside a JSON string.
-        return io.TextIOWrapper(self._rewound(), self._encoding, errors="spd-mark")
-
-
-codecs.register_error("spd-mark", lambda error: ("\udc80", error.end))
-
-
-def _spans_lines(start: str) -> bool:
-    """Whether the file is one array or a series of indented objects, as opposed to JSON Lines.
-
-    JSON Lines whose first line is malformed must not be mistaken for either.
-    """
-    first, _, rest = start.partition("\n")
-    if not start.startswith("["):
-        return first.strip() == "{" and rest.lstrip().startswith('"')
-    try:
-        json.loads(first)
-    except (ValueError, RecursionError):
-        return re.match(r"\[\s*[{\]]", start) is not None
-    return not rest.strip()
-
-
-def _lines(text: IO[str]) -> Iterator[Record]:
-    for number, line in enumerate(iter(lambda: text.readline(MOST_CHARACTERS + 1), ""), 1):
-        if len(line) > MOST_CHARACTERS and not line.endswith("\n"):
-            while line and not line.endswith("\n"):
-                line = text.readline(PIECE)
-            yield Record(number, number, error=_TOO_LONG)
-        elif line := line.lstrip("\ufeff").strip():  # concatenated files can have a byte order mark on any line
-            try:
-                yield _record(number, number, line, json.loads(line))
-            except RecursionError:
-                yield Record(number, number, error=_TOO_DEEP)
-            except ValueError as error:
-                where = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-                yield Record(number, number, error=f"The line is not valid JSON ({where}). Write one object per line.")
-
-
-def _values(text: IO[str], in_array: bool) -> Iterator[Record]:
-    """Yields values that may span lines.
-
-    A syntax error fails the whole file, because there is no way to tell where the next value begins.
-    """
-    buffer = ""
-    line, number = 1, 0
-    ended = False
-    between = re.compile(r"[\s,]*")
-    expected = "[" if in_array else ""
-    while True:
-        skipped = between.match(buffer)[0]  # type: ignore[index]
-        buffer, line = buffer[len(skipped) :], line + skipped.count("\n")
-        if expected and buffer.startswith(expected):
-            buffer = buffer[1:]
-            expected = "]" if expected == "[" else ""
-            continue
-        if ended and not buffer and not expected:
-            return
-        try:
-            value, end = _DECODER.raw_decode(buffer)
-        except (ValueError, RecursionError) as error:
-            if ended or len(buffer) > MOST_CHARACTERS or isinstance(error, RecursionError):
-                cause = (
-                    _TOO_DEEP
-                    if isinstance(error, RecursionError)
-                    else f"It is not valid JSON: {getattr(error, 'msg', error)}."
-                )
-                raise InputError(
-                    f"The job file cannot be read from line {line} on. {cause} Repair it, or write one object per line."
-                ) from error
-            more = text.read(max(PIECE, len(buffer)))
-            buffer, ended = buffer + more, not more
-            continue
-        number += 1
-        yield _record(line, number, buffer[:end], value)
-        buffer, line = buffer[end:], line + buffer.count("\n", 0, end)
-
-
-def _record(line: int, number: int, source: str, value: Any) -> Record:
-    if _UNDECODABLE.search(source):
-        return Record(line, number, value, "The line holds bytes that are not text. Save the file as UTF-8.")
-    level = [value]
-    for _ in range(MOST_NESTING + 1):
-        level = [
-            x
-            for outer in level
-            if isinstance(outer, dict | list)
-            for x in (outer.values() if isinstance(outer, dict) else outer)
-        ]
-        if not level:
-            return Record(line, number, value)
-    return Record(line, number, error=_TOO_DEEP)

@@ -7,7 +7,8 @@ from dataclasses import asdict
 from typing import Any
 
 from spd.configs.schema import SamplingParams
-from spd.stages.errors import InputError
+from spd.engine.requests.foreign_fields import is_unapplied
+from spd.stages.errors import InputError, near_miss
 
 log = logging.getLogger(__name__)
 
@@ -53,18 +54,20 @@ RULES: dict[str, tuple[Any, Callable[[Any], bool], str]] = {
     "frequency_penalty": (0.0, _number(lambda x: abs(x) <= 1e6), "a number"),
     "logprobs": (None, _whole(0, MOST_LOGPROBS), f"a whole number from 0 to {MOST_LOGPROBS}"),
     "n": (1, _whole(1, MOST_SAMPLES), f"a whole number from 1 to {MOST_SAMPLES}"),
+    "truncate_prompt_tokens": (None, lambda x: _whole(-1)(x) and x != 0, "a whole number from 1 up, or -1"),
     "skip_special_tokens": (True, lambda x: isinstance(x, bool), "true or false"),
     "include_stop_str_in_output": (False, lambda x: isinstance(x, bool), "true or false"),
 }
-# Settings in generation_config.json that affect transformers' output but that spd lacks, each with its "off" value.
-_UNSUPPORTED = {"num_beams": 1, "typical_p": 1, "no_repeat_ngram_size": 0, "bad_words_ids": None,
-                "suppress_tokens": None, "epsilon_cutoff": 0, "eta_cutoff": 0}  # fmt: skip
 
 
 def checked(settings: SamplingParams | dict[str, Any]) -> dict[str, Any]:
     """Validates the settings that are not None, and returns them in canonical form (`stop` as a list, for example)."""
     given = {}
     for name, value in (settings if isinstance(settings, dict) else asdict(settings)).items():
+        if name not in RULES:
+            meant = near_miss(str(name), RULES)
+            advice = f"Did you mean {meant!r}?" if meant else f"Use {', '.join(RULES)}."
+            raise InputError(f"{name!r} is not a sampling setting. {advice}")
         if value is None:
             continue
         built_in, accept, wanted = RULES[name]
@@ -86,8 +89,8 @@ def model_defaults(generation_config: dict[str, Any]) -> dict[str, Any]:
         found["temperature"] = 0.0
     elif generation_config.get("do_sample") and found.get("temperature") is None:
         found["temperature"] = 1.0
-    for name, off in _UNSUPPORTED.items():
-        if generation_config.get(name) not in (None, off, []):
+    for name, value in generation_config.items():
+        if is_unapplied(name, value) and name not in ("eos_token_id", "max_length", "cache_implementation"):
             log.warning("generation_config.json sets %s, which spd does not apply.", name)
     try:
         return checked(found)

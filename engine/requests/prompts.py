@@ -1,11 +1,15 @@
 """Turns what a user gives into a checked Request."""
 
+import json
+import re
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from spd.engine.requests import params
 from spd.engine.requests.request import Request
-from spd.engine.requests.text import Tokenizer
+from spd.engine.requests.text import Tokenizer, read_text
 from spd.speculation.sampling import digest
 from spd.stages.errors import InputError, near_miss
 from spd.stages.loading.source import Source
@@ -54,7 +58,10 @@ class RequestMaker:
         return settings
 
     def make(self, request_id: Any, prompt: Prompt, settings: dict[str, Any], style: Style) -> Request:
-        tokens = self.encode(prompt, style)
+        kept = settings["truncate_prompt_tokens"]
+        tokens = self.encode(prompt, style, may_exceed=bool(kept))
+        if kept:
+            tokens = tokens[-(max(1, self.context - (settings["max_tokens"] or 1)) if kept < 0 else kept) :]
         if len(tokens) >= self.context:
             raise InputError(
                 f"The prompt has {len(tokens)} tokens, which leaves no room in the context of {self.context}. "
@@ -77,7 +84,7 @@ class RequestMaker:
         open_text = self.tokenizer.stream_opener(tokens, settings)
         return Request(request_id, tokens, settings, stop_tokens, max_length, self.tokenizer.decode, open_text)
 
-    def encode(self, prompt: Prompt, style: Style) -> list[int]:
+    def encode(self, prompt: Prompt, style: Style, may_exceed: bool = False) -> list[int]:
         if not isinstance(prompt, str | list):
             raise InputError(f"A prompt must be text, token ids or chat messages, not {prompt!r:.80}.")
         if not prompt:
@@ -88,7 +95,7 @@ class RequestMaker:
             raise InputError("This model has no tokenizer, so it cannot read text. Give prompt_token_ids.")
 
         templated = not isinstance(prompt, str) or style.chat is True
-        templated |= style.chat == "auto" and self.tokenizer.has_chat_template
+        templated |= style.chat == "auto" and bool(self.tokenizer.template(style.chat_template_kwargs))
         if templated:
             text = self.render(prompt, style)
         elif style.system_prompt is not None or style.chat_template_kwargs:
@@ -108,7 +115,7 @@ class RequestMaker:
             raise InputError(
                 f"The prompt holds a lone surrogate, U+{ord(text[error.start]):04X}, which is not text. Remove it."
             ) from error
-        if self.tokenizer.far_exceeds(text, self.context):
+        if not may_exceed and self.tokenizer.far_exceeds(text, self.context):
             raise InputError(f"The prompt's {len(text)} characters exceed the context of {self.context}. Shorten it.")
         tokens = self.tokenizer.encode(text, templated)
         if not tokens:
@@ -118,9 +125,22 @@ class RequestMaker:
     def render(self, prompt: str | list[Any], style: Style) -> str:
         assert self.tokenizer
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else _messages(prompt)
-        if style.system_prompt is not None and messages[0]["role"] != "system":
+        arguments, render = style.chat_template_kwargs, self.tokenizer.render
+        if style.system_prompt is not None and messages[0]["role"] not in ("system", "developer"):
             messages.insert(0, {"role": "system", "content": style.system_prompt})
-        return self.tokenizer.render(messages, style.chat_template_kwargs)
+        if not re.search("['\"]developer['\"]", self.tokenizer.template(arguments)):  # OpenAI's name for "system"
+            messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
+        text = render(messages, arguments)
+        # A template may skip a role that it does not know. It may also reword a message, so a role whose text is not
+        # found is rendered again with other text. Templates shorten the assistant's messages on purpose.
+        examples = {each["role"]: each for each in reversed(messages) if each["role"] != "assistant"}
+        for role, example in examples.items():
+            other = [each | {"content": f"{each['content']}?"} if each is example else each for each in messages]
+            if example["content"].strip() not in text and render(other, arguments) == text:
+                raise InputError(f"The model's chat template drops messages with the role {role!r}. Use another role.")
+        if arguments.get("tools") and render(messages, arguments | {"tools": None}) == text:
+            raise InputError("The model's chat template does not use tools. Remove them, or give a chat_template.")
+        return text
 
     def _check_ids(self, what: str, tokens: list[Any]) -> list[int]:
         for token in tokens:
@@ -145,15 +165,36 @@ def _messages(given: list[Any]) -> list[dict[str, Any]]:
         if not isinstance(content, str):
             raise InputError(f'Message {number} needs "content" that is text. Images and audio are not supported.')
         messages.append(message | {"content": content})
+        if isinstance(calls := message.get("tool_calls"), list):
+            messages[-1]["tool_calls"] = list(map(_tool_call, calls))
     return messages
 
 
-def request_maker(source: Source, spec: ModelSpec) -> RequestMaker:
+def _tool_call(call: Any) -> Any:
+    """OpenAI's clients send a call's arguments as JSON text, and chat templates expect a mapping."""
+    if isinstance(call, dict) and isinstance(call.get("function"), dict):
+        return call | {"function": _tool_call(call["function"])}
+    if isinstance(call, dict) and isinstance(call.get("arguments"), str):
+        with suppress(ValueError, RecursionError):
+            return call | {"arguments": json.loads(call["arguments"] or "{}")}
+    return call
+
+
+def request_maker(
+    source: Source, spec: ModelSpec, tokenizer_name: str | None = None, chat_template: str | None = None
+) -> RequestMaker:
     """Builds the model's RequestMaker.
 
     As in transformers, config.json's EOS counts only if generation_config.json names none. The tokenizer's always does.
     """
-    tokenizer = Tokenizer.load(source)
+    tokenizer = Tokenizer.load(Source(str(Path(tokenizer_name).expanduser())) if tokenizer_name else source)
+    if tokenizer_name and tokenizer is None:
+        raise InputError(f"tokenizer={tokenizer_name} has no vocabulary. Name a folder or a hub id that has one.")
+    if chat_template:
+        if tokenizer is None:
+            raise InputError("chat_template needs a tokenizer, and this model has none. Name one with tokenizer=.")
+        is_text = "{{" in chat_template or "{%" in chat_template
+        tokenizer.hf.chat_template = chat_template if is_text else read_text(Path(chat_template).expanduser())
     generation = source.read_json("generation_config.json")
     config = source.read_json("config.json")
     named = [generation.get("eos_token_id")]

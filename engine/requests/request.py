@@ -27,6 +27,14 @@ class Result:
     usage: dict[str, int]
     stats: dict[str, int]
 
+    @classmethod
+    def joined(cls, results: "list[Result]") -> "Result":
+        """Returns one result with the choices of all, in order, and the sums of their counts."""
+        first = results[0]
+        usage = {name: sum(each.usage[name] for each in results) for name in first.usage}
+        stats = {name: sum(each.stats[name] for each in results) for name in first.stats}
+        return cls(first.id, [choice for each in results for choice in each.choices], usage, stats)
+
     @property
     def text(self) -> str:
         return self.choices[0].text

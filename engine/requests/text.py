@@ -1,5 +1,6 @@
 """Tokenises prompts and chats, and decodes tokens."""
 
+import json
 import logging
 import re
 from collections.abc import Callable, Sequence
@@ -19,6 +20,17 @@ SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_temp
 PIECE = 1 << 16  # characters
 
 
+def read_text(path: Path) -> str:
+    """Returns a whole file's text, without translating its line endings."""
+    try:
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
+    except UnicodeError as error:
+        raise InputError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from error
+
+
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         from transformers import AutoTokenizer
@@ -27,12 +39,15 @@ class Tokenizer:
             self.hf = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises plain Exceptions
             raise InputError(f"The tokenizer in {folder} did not load ({error}). Fetch it again.") from error
-        self.has_chat_template = bool(self.hf.chat_template)
         added = self.hf.added_tokens_decoder.items()
         self.special: dict[str, int] = {each.content: token for token, each in added if each.special}
         self._special_ids, self._size = frozenset(self.special.values()), max(self.hf.get_vocab().values()) + 1
         self._bytes: dict[int, bytes] = {}
-        self._vetted = {"continue_final_message", "chat_template"}  # transformers reads these itself
+        self._vetted = {
+            "continue_final_message",
+            "chat_template",
+            "add_generation_prompt",
+        }  # transformers reads these itself
 
     @classmethod
     def load(cls, source: Source) -> "Tokenizer | None":
@@ -43,17 +58,25 @@ class Tokenizer:
                 return cls(found[0].parent)
         return None
 
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self.hf.chat_template)
+
+    def template(self, arguments: dict[str, Any]) -> str:
+        """Returns the source of the chat template that `render` would use, or "" if there is none."""
+        return str(arguments.get("chat_template") or self.hf.chat_template or "")
+
     def encode(self, text: str, templated: bool = False) -> list[int]:
         """Adds special tokens unless the text is templated or already starts with BOS, to avoid a second BOS."""
         starts_with_bos = bool(self.hf.bos_token) and text.startswith(self.hf.bos_token)
         return self.hf.encode(text, add_special_tokens=not (templated or starts_with_bos), verbose=False)
 
     def render(self, messages: list[dict[str, Any]], arguments: dict[str, Any]) -> str:
-        if not self.has_chat_template:
+        if not self.template(arguments):
             raise InputError("This model has no chat template. Give plain text, with chat=false.")
         for name in arguments.keys() - self._vetted:
             self._vetted.add(name)
-            if name not in str(self.hf.chat_template):
+            if name not in self.template(arguments):
                 log.warning("This model's chat template does not use %s, so setting it has no effect.", name)
         arguments = {"add_generation_prompt": not arguments.get("continue_final_message")} | arguments
         try:

@@ -16,6 +16,7 @@ import torch
 
 import spd
 from spd.comm.distributed import GlooTransport, NcclTransport
+from spd.comm.meeting import own_address
 from spd.comm.sockets import SocketTransport
 from spd.comm.store import Placement, Store, StoreGone
 from spd.comm.transport import PeerLost, RankFailure
@@ -105,6 +106,8 @@ class RankGroup:
                 self.watchdog.peers.discard(rank)
             elif tuple(theirs) == machine and rank != self.place.rank:
                 self._process_ids[rank] = pid
+        if self.place.local_size < self.place.size:
+            self.store.address = own_address(self.gather)
         kind = transport_kind(device.type, wanted, self.place)
         if kind is NcclTransport:
             self.transport = NcclTransport(self.store, self.place, device)

@@ -67,7 +67,7 @@ class Pipeline:
         self._traces: list[Trace] = []  # with `trace=`, one for each rank in this process
         self._engine: Engine | None = None
         if launcher is None and (place := torchrun_place()) and place.size > 1:
-            launcher = TorchrunLauncher(place, config.pipeline.timeout)
+            launcher = TorchrunLauncher(place, config.pipeline.timeout, in_script=not disposable)
         # `load` may replace this with a SpawnLauncher, depending on the plan.
         self.launcher = launcher or ThreadLauncher()
         with self.guard():
@@ -91,7 +91,7 @@ class Pipeline:
     @cached_property
     def maker(self) -> RequestMaker:
         """Builds and checks requests, on the driver. It works before `load`, which may then shorten its context."""
-        return request_maker(self.plan.source, self.plan.spec)
+        return request_maker(self.plan.source, self.plan.spec, self.config.tokenizer, self.config.chat_template)
 
     @property
     def engine(self) -> Engine:

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from spd.comm.store import Placement, Store
+from spd.comm.meeting import agree_on_attempt
+from spd.comm.store import CONNECT_TIMEOUT, Placement, Store
 from spd.comm.transport import Rotated
 from spd.configs.schema import Config
 from spd.engine.planning.memory import FreeMemory
@@ -17,6 +18,8 @@ from spd.engine.runtime.group import RankGroup
 from spd.engine.runtime.launcher import Launcher
 from spd.engine.runtime.rank import Rank
 from spd.stages.packet import CacheSize
+
+LEAST_START_SECONDS = 60  # how long a rank waits for the others to import, however short pipeline.timeout is
 
 
 class ProcessLauncher(Launcher):
@@ -85,8 +88,13 @@ class SpawnLauncher(ProcessLauncher):
 class TorchrunLauncher(ProcessLauncher):
     runs_script_everywhere = True
 
-    def __init__(self, place: Placement, timeout: float) -> None:
-        super().__init__(RankGroup(Store.of_torchrun(), place, max(1, timeout), disposable=True))
+    def __init__(self, place: Placement, timeout: float, in_script: bool) -> None:
+        """`in_script` says that the ranks run a user's program, which may take long to get here on some of them."""
+        store = Store.of_torchrun()
+        patience = max(timeout, CONNECT_TIMEOUT.total_seconds() if in_script else LEAST_START_SECONDS)
+        super().__init__(
+            RankGroup(store.under(agree_on_attempt(store, place, patience)), place, max(1, timeout), disposable=True)
+        )
         self.started_ranks = place.size
 
     def elect_driver(self, config: Config) -> None:

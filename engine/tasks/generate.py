@@ -11,9 +11,10 @@ from spd.engine.core.totals import summary
 from spd.engine.jobs.job import Job
 from spd.engine.jobs.output import Output
 from spd.engine.jobs.paths import check_paths, save_report
-from spd.engine.jobs.reader import JobFile, read_text
+from spd.engine.jobs.reader import JobFile
 from spd.engine.requests import params
 from spd.engine.requests.prompts import Style
+from spd.engine.requests.text import read_text
 from spd.engine.runtime.pipeline import Pipeline
 from spd.engine.runtime.report import make_report
 from spd.stages.errors import InputError
@@ -34,7 +35,7 @@ def generate(config: Config) -> int:
         sampling = params.checked(config.sampling)
         style = Style(config.chat, config.system_prompt, config.chat_template_kwargs)
         prompt = _prompt(config)
-        file = files.enter_context(JobFile(Path(config.input))) if config.input else None
+        file = files.enter_context(JobFile(Path(config.input), None, config.prompt_field)) if config.input else None
         output = files.enter_context(Output(Path(config.output))) if config.output else None
         log.info("Sampling: %s", _describe(params.resolve(pipeline.maker.defaults, sampling)))
         if output is None:
@@ -58,7 +59,7 @@ def generate(config: Config) -> int:
 
 def _conclude(config: Config, pipeline: Pipeline, sampling: dict[str, Any]) -> None:
     report = make_report(pipeline, sampling)
-    log.info("%s", summary(report))
+    log.info("%s", summary(report, pipeline.totals.first_tokens))
     if pipeline.method.models and report["drafted"] >= VERIFIED_DRAFTS and report["acceptance"] < LEAST_ACCEPTANCE:
         log.warning("So few drafts pass that the draft model probably costs time. Try speculation=auto.")
     if pipeline.breakdown:

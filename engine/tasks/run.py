@@ -1,10 +1,12 @@
 """The tasks of the command line, and the settings that each of them reads."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from pathlib import Path
 
 from spd.configs.schema import Config
 from spd.engine.bench.run import bench
 from spd.engine.planning.plan import require_choice
+from spd.engine.requests.text import read_text
 from spd.engine.tasks.doctor import doctor
 from spd.engine.tasks.generate import generate
 from spd.engine.tasks.train import train
@@ -14,7 +16,17 @@ TASKS = {"generate": generate, "train": train, "bench": bench, "doctor": doctor}
 # The settings that each task would ignore, and therefore rejects. `doctor` accepts any command line, to check it.
 UNREAD = {
     "generate": ("train", "bench", "checker"),
-    "train": ("bench", "sampling", "prompt", "prompt_file", "report", "trace"),
+    "train": (
+        "bench",
+        "sampling",
+        "prompt",
+        "prompt_file",
+        "report",
+        "trace",
+        "prompt_field",
+        "tokenizer",
+        "chat_template",
+    ),
     "bench": ("train", "prompt", "prompt_file", "output", "trace"),
     "doctor": (),
 }
@@ -27,4 +39,11 @@ def run_task(config: Config) -> int:
     for name in UNREAD[config.task]:
         if given[name] != defaults[name]:
             raise InputError(f"{name} has no effect on task={config.task}. Leave it out, or change the task.")
+    if config.prompt_field and not config.input:
+        raise InputError("prompt_field names a column of input=, and there is no input. Leave it out, or add one.")
+    if config.system_prompt_file:
+        if config.system_prompt is not None:
+            raise InputError("Give system_prompt= or system_prompt_file=, not both.")
+        text = read_text(Path(config.system_prompt_file).expanduser())
+        config = replace(config, system_prompt=text.removesuffix("\n").removesuffix("\r"), system_prompt_file=None)
     return TASKS[config.task](config) or 0

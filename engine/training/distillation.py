@@ -32,6 +32,7 @@ from spd.stages.progress import Progress
 
 log = logging.getLogger(__name__)
 
+LEAST_USEFUL_ACCEPTANCE = 0.1
 EVALUATIONS = 8
 
 
@@ -116,4 +117,9 @@ def _fit(
     if pipeline.is_driver:
         trainer.save_weights(folder, rate := trainer.held_out_acceptance())
         log.info("Held-out acceptance: %s", "too little text to tell" if rate is None else f"{rate:.3f}")
-        log.info("Use it with speculation.head=%s. %s is only needed to train further.", folder, work)
+        if rate is not None and rate < LEAST_USEFUL_ACCEPTANCE:
+            log.warning(
+                "The weights in %s guess too seldom to save time. Train on more text, with train.tokens=.", folder
+            )
+        else:
+            log.info("Use it with speculation.head=%s. %s is only needed to train further.", folder, work)

@@ -147,6 +147,8 @@ def tasks_from_file(path: Path, maker: RequestMaker, style: Style) -> tuple[Iter
                 try:
                     if line.error:
                         raise InputError(line.error)
+                    if line.more_prompts:
+                        raise InputError("The line has several prompts. For training, give each its own line.")
                     yield _task(number, line, maker)
                 except InputError as error:
                     raise InputError(f"{path}, line {line.line}: {error}") from None

@@ -19,5 +19,6 @@ for layers, dedicated, transport in (([1, 3, 1], False, "gloo"), ([4, 1], True, 
         except InputError as error:
             refusal = str(error)
         (result,) = llm.generate([prompt], SamplingParams(max_tokens=len(answer)))
+        assert llm.report()["requests"] == 1
     outcomes.append([result.token_ids, result.stats["ticks"]])
 (folder / f"{os.environ['RANK']}.json").write_text(json.dumps([*outcomes, refusal]))

@@ -1,0 +1,120 @@
+"""Streams the rows of a job file that is a table (CSV, TSV or Parquet) or plain text, as the objects of a JSON job."""
+
+import csv
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice, zip_longest
+from typing import IO, Any
+
+from spd.engine.jobs.lines import KNOWN_KEYS, PROMPT_KEYS, plain_name
+from spd.engine.jobs.records import MOST_CHARACTERS, Record, checked_record, text_lines
+from spd.engine.requests import params
+from spd.stages.errors import InputError
+
+SEPARATORS = ",;\t|"
+HEADER_WITHIN = 30  # lines; a title or notes may stand above the header
+TEXT_KEYS = ("id", "prompt", "system_prompt", "reasoning_effort", "chat_template")
+
+
+def plain_text(text: IO[str]) -> Iterator[Record]:
+    """Each line that is not blank is one prompt."""
+    for line in text_lines(text):
+        if line.error:
+            yield line
+        elif line.value.strip():
+            yield checked_record(line.line, line.number, line.value, {"prompt": line.value.rstrip("\n")})
+
+
+def delimited(text: IO[str], prompt_field: str | None, usual: str) -> Iterator[Record]:
+    """Reads CSV or TSV. `usual` is the separator that the file's name suggests."""
+    csv.field_size_limit(MOST_CHARACTERS)
+    skipped, separator = _find_header(
+        list(islice(iter(lambda: text.readline(1 << 16), ""), HEADER_WITHIN)), prompt_field, usual
+    )
+    text.seek(0)
+    rows = csv.reader(islice(text, skipped, None), delimiter=separator, skipinitialspace=True, strict=True)
+    number, line = 0, skipped + 1
+    try:
+        header = next(rows)
+        names = _column_names(header, prompt_field)
+        line = skipped + rows.line_num + 1
+        for cells in rows:
+            if any(cell.strip() for cell in cells) and cells != header:  # joined files repeat the header
+                number += 1
+                yield _row(line, number, names, cells, separator)
+            line = skipped + rows.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"The job file cannot be read from line {line} on ({error}). Put a cell that holds a quote between "
+            "quotes, and double the quotes inside it."
+        ) from error
+
+
+def parquet(file: IO[bytes], prompt_field: str | None) -> Iterator[Record]:
+    import pyarrow
+    from pyarrow.parquet import ParquetFile
+
+    try:
+        table = ParquetFile(file)
+        names = _column_names(table.schema_arrow.names, prompt_field)
+        rows = (row for batch in table.iter_batches(batch_size=256) for row in batch.to_pylist())
+        for number, row in enumerate(rows, 1):
+            # Dates, decimals and bytes become text, because they are copied to the output as JSON.
+            yield Record(
+                number, number, json.loads(json.dumps(dict(zip(names, row.values(), strict=True)), default=str))
+            )
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"The job file is damaged Parquet ({error}). Write it again.") from error
+
+
+def _find_header(lines: list[str], prompt_field: str | None, usual: str) -> tuple[int, str]:
+    """Returns how many lines stand above the first one that names a prompt's column, and that line's separator."""
+    wanted = {plain_name(prompt_field)} if prompt_field else set(PROMPT_KEYS)
+    for index, line in enumerate(lines):
+        splits = {each: next(csv.reader([line], delimiter=each, skipinitialspace=True)) for each in usual + SEPARATORS}
+        if fitting := [each for each, cells in splits.items() if wanted & set(map(plain_name, cells))]:
+            return index, max(fitting, key=lambda each: len(splits[each]))
+    first = next((line.strip() for line in lines if line.strip()), "")
+    raise InputError(
+        f"The job file has no column named {prompt_field or 'prompt'!r}: it starts with {first!r:.200}. "
+        "Give it a header, and name the prompts' column with prompt_field=."
+    )
+
+
+def _column_names(header: list[str], prompt_field: str | None) -> list[str]:
+    """Spells the columns that are settings as a JSON line would. The others keep their names, as metadata."""
+    known = {key: key for key in KNOWN_KEYS} | ({plain_name(prompt_field): prompt_field} if prompt_field else {})
+    names = [known.get(plain_name(name), name.strip()) for name in header]
+    if twice := [name for index, name in enumerate(names) if name and name in names[:index]]:
+        raise InputError(f"The job file has two columns named {twice[0]!r}. Rename one.")
+    return [name or f"column_{place}" for place, name in enumerate(names, 1)]
+
+
+def _row(line: int, number: int, names: list[str], cells: list[str], separator: str) -> Record:
+    if any(cell.strip() for cell in cells[len(names) :]):
+        error = f"The row has {len(cells)} cells, and the header {len(names)}. Quote text that holds {separator!r}."
+        return Record(line, number, error=error)
+    value: dict[str, Any] = {}
+    for name, cell in zip_longest(names, cells[: len(names)], fillvalue=""):
+        if name not in KNOWN_KEYS:
+            value |= {name: cell} if cell or not name.startswith("column_") else {}
+        elif cell.strip() or (name == "stop" and cell):
+            value[name] = cell if name in TEXT_KEYS else _setting(name, cell)
+    return checked_record(line, number, "".join(cells), value)
+
+
+def _setting(name: str, cell: str) -> Any:
+    """Returns the value that a cell spells. What spells none stays text, and the setting's own check then names it."""
+    spelt = cell.strip()
+    if name == "stop" and not spelt.startswith("["):
+        return cell
+    if name in params.RULES and isinstance(params.RULES[name][0], float):
+        with suppress(ValueError):
+            return float(spelt.replace(",", "."))
+    if re.fullmatch(r"\d{1,3}\.\d{3}", spelt):  # 1.000 is one in some countries, and a thousand in others
+        return cell
+    with suppress(ValueError, RecursionError):
+        return json.loads(spelt.lower() if spelt.isalpha() else spelt)
+    return cell
