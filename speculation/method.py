@@ -93,10 +93,9 @@ class Method:
         if not (self.tuned and isinstance(policy, Growth)):
             return
         policy.tune(self.passes, RowCosts.of(timings, self.passes, spec, policy.max_rows))
-        # A right guess saves its sequence all but one of the ticks of a pass through the pipeline. On one stage, it
-        # adds a token to the tick.
-        stages, share = policy.stages, 1 - timings.tick(1) / timings.tick_with_head(1, self.passes)
-        policy.drafter.require_hit_rate(share * stages / (stages - 1) if stages > 1 else share / (1 - share))
+        # At best, each right guess adds a token to a tick that would have had one.
+        rows = self.typical_rows
+        policy.drafter.require_hit_rate(timings.tick_with_head(rows, self.passes) / timings.tick(rows) - 1)
 
     def settings(self) -> dict[str, Any]:
         """Returns the settings to show in the run's report."""
@@ -158,7 +157,7 @@ class Method:
 
     @property
     def typical_rows(self) -> int:
-        """The rows of the packets that a measured layer split is balanced for."""
+        """The rows of the packets that the measured choices are made for."""
         return min(self.width, 4)
 
     def drafting_seconds(self, timings: Timings) -> float:

@@ -51,12 +51,17 @@ def planned(tmp_path):
 def test_the_split_follows_the_measured_times(planned, stages, lm_head, drafter, split):
     _, plan, method = planned()
     assert plan.split == [8] * 4
-    assert better_split(plan, method, Timings(list(map(flat, stages)), flat(lm_head), flat(drafter))) == split
+    assert (
+        better_split(
+            replace(plan, device="cuda"), method, Timings(list(map(flat, stages)), flat(lm_head), flat(drafter))
+        )
+        == split
+    )
 
 
 def test_a_better_split_is_used_by_the_next_load_if_it_fits(planned):
     config, plan, method = planned()
-    timings = Timings([flat(8)] * 4, flat(4), flat(0))
+    timings = Timings([flat(5), flat(20), flat(8), flat(8)], flat(4), flat(0))  # CPU ranks differ only by noise
     needs = rank_needs(plan, method)[0]
     tight = needs.weights + 2 * needs.per_token * 1500  # It has room for the cache, but not for another layer too.
     for free, split in [(tight, [8] * 4), (10**10, [9, 9, 9, 5])]:
@@ -74,7 +79,7 @@ def test_ranks_in_processes_time_themselves_and_the_text_stays(llama, monkeypatc
 
     def with_a_slow_lm_head(*arguments):
         seen.append(assemble(*arguments))
-        return replace(seen[-1], stages=[flat(3), flat(2)], lm_head=flat(9), in_turn=False)
+        return replace(seen[-1], stages=[flat(3), flat(2)], lm_head=flat(6), in_turn=False)
 
     monkeypatch.setattr(tuning, "assemble", with_a_slow_lm_head)
     config = Config(model=llama, device="cpu", pipeline=PipelineConfig(2), speculation=SpeculationConfig("none"))
@@ -84,7 +89,7 @@ def test_ranks_in_processes_time_themselves_and_the_text_stays(llama, monkeypatc
     assert "The next load will use them" in caplog.text and Pipeline(config).plan.split == [4, 1]
 
 
-@pytest.mark.parametrize(("head", "passes", "least_hit_rate"), [(0.05, 1, 0.25), (0.5, 0, 0.25), (9, 1, 1.8)])
+@pytest.mark.parametrize(("head", "passes", "least_hit_rate"), [(0.05, 1, 0.25), (0.5, 0, 0.25), (9, 1, 9)])
 def test_the_heads_time_decides_when_it_runs(llama, tmp_path, monkeypatch, head, passes, least_hit_rate):
     random_head(llama, tmp_path, [0, 2, 5])
     monkeypatch.setattr(tuning, "assemble", lambda *_: Timings([flat(1), flat(0.5)], flat(0), flat(head)))

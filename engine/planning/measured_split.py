@@ -21,7 +21,7 @@ from spd.stages.partition import balanced_split, check_split, layer_ranges
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-LEAST_GAIN = 1.05  # a smaller predicted gain may be noise
+LEAST_GAIN = {"cpu": 1.1, "cuda": 1.05}  # a smaller predicted gain may be noise
 LEAST_LAYER = 1_000_000  # parameters; the time of smaller layers is mostly overhead, which does not move with them
 
 
@@ -37,7 +37,8 @@ def is_open(config: Config, plan: Plan, method: Method) -> bool:
 def better_split(plan: Plan, method: Method, timings: Timings) -> list[int] | None:
     """Returns the split with the shortest predicted tick, if that is clearly shorter than the present one's.
 
-    Each rank is taken to keep its measured time per parameter, so a slower card gets fewer layers.
+    Each rank is taken to keep its measured time per parameter, so a slower card gets fewer layers. CPU ranks
+    are taken to be alike, because other programs slow one or another of them for seconds at a time.
     """
     rows, costs = method.typical_rows, plan.spec.layer_costs
     drafting = method.drafting_seconds(timings)
@@ -46,13 +47,19 @@ def better_split(plan: Plan, method: Method, timings: Timings) -> list[int] | No
         return [sum(costs[layers.start : layers.stop]) for layers in layer_ranges(split)]
 
     paces = [at(curve, rows) / size for curve, size in zip(timings.stages, parameters(plan.split), strict=True)]
+    if plan.device == "cpu":
+        paces = [paces[-1]] * len(paces)  # the rank that has timed the LM head too
     extras = [0.0] * len(paces)
     if not plan.dedicated_head:
         extras[-1] = at(timings.lm_head, rows) + drafting
     split = balanced_split(costs, extras, max(1, method.shared_layers), paces)
-    stages = [[pace * size] * len(MEASURED_ROWS) for pace, size in zip(paces, parameters(split), strict=True)]
-    gain = timings.tick(rows, drafting) / replace(timings, stages=stages).tick(rows, drafting)
-    return split if gain >= LEAST_GAIN else None
+
+    def tick(split: list[int]) -> float:
+        stages = [[pace * size] * len(MEASURED_ROWS) for pace, size in zip(paces, parameters(split), strict=True)]
+        return replace(timings, stages=stages).tick(rows, drafting)
+
+    gain = tick(plan.split) / tick(split)
+    return split if gain >= LEAST_GAIN[plan.device] else None
 
 
 class SplitCache:

@@ -21,8 +21,9 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 WIDEST = {"cpu": 6, "cuda": 16}  # The upper limit on the width when it is tuned.
-# About how many times fewer ticks a text takes if the head runs between two packets, and not beside the stages.
-PASS_GAIN = 1.1
+# How many times as long a tick may become if the head runs between two packets, and not beside the stages. A text then
+# takes about 1.1 times fewer ticks. CPU ranks share their memory, and gain less from overlapping than their times say.
+PASS_GAIN = {"cpu": 1.35, "cuda": 1.1}
 
 
 def find_head(setup: MethodSetup) -> StoredHead | None:
@@ -36,7 +37,7 @@ class SpdMethod(Method):
     reads: ClassVar[tuple[str, ...]] = ("head", "passes", "rule")
 
     head: StoredHead | None = None  # This may be None only in a subclass that has another source of guesses.
-    tunes_passes: bool = False  # If True, `passes` holds only until the head has been timed.
+    pass_gain: float | None = None  # If this is set, `passes` holds only until the head has been timed.
 
     @classmethod
     def from_settings(cls, setup: MethodSetup) -> Method:
@@ -61,15 +62,16 @@ class SpdMethod(Method):
             log.warning("One stage at width 1 has no room for a draft. Use more stages, or a larger speculation.width.")
         # On several GPUs, running the head between verifying and sending would leave all of them idle meanwhile.
         pass_pays = head is not None and width > 1 and (setup.device == "cpu" or setup.stages == 1)
+        tuned = settings.width is None and not ratio
         return cls(
             name=name,
             width=width,
-            tuned=settings.width is None and not ratio,
+            tuned=tuned,
             siblings=width > 1 and not setup.spec.delta_layers,
             passes=count_setting(settings, "passes", default=int(pass_pays)),
             rule=settings.rule,
             head=head,
-            tunes_passes=head is not None and settings.width is None and settings.passes is None and not ratio,
+            pass_gain=PASS_GAIN[setup.device] if head and tuned and settings.passes is None else None,
         )
 
     @classmethod
@@ -88,9 +90,9 @@ class SpdMethod(Method):
         return SpdDrafter(self.head, context.target, context.size, context.row_numbers, guesses, self.rule == "ratio")
 
     def tune(self, policy: Policy, timings: Timings, spec: ModelSpec) -> None:
-        if self.tunes_passes:
+        if self.pass_gain:
             between, beside = (timings.tick_with_head(self.typical_rows, passes) for passes in (1, 0))
-            self.passes = int(between < PASS_GAIN * beside)
+            self.passes = int(between < self.pass_gain * beside)
         super().tune(policy, timings, spec)
 
     def settings(self) -> dict[str, Any]:

@@ -66,20 +66,24 @@ class PaddedArrays:
         self._places: dict[str, tuple[slice, tuple[int, ...]]] = {}
         self.words = 0
         for name, shape in shapes.items():
-            self._places[name] = slice(self.words, self.words + 2 * prod(shape)), shape
+            self._places[name] = slice(self.words // 2, self.words // 2 + prod(shape)), shape  # in int64
             self.words += 4 * ceil(prod(shape) / 2)  # Each array is aligned to 16 bytes, like a new tensor.
 
     def write(self, arrays: dict[str, Ints], words: Ints) -> None:
-        words[: self.words] = 0
+        if not self.words:
+            return
+        wide = words[: self.words].view(np.int64)
+        wide.fill(0)
         for name, values in arrays.items():
             place, shape = self._places[name]
             if values.ndim == 1:  # The array fills the padded one from its start, whatever that one's shape.
-                words[place].view(np.int64)[: len(values)] = values
+                wide[place.start : place.start + len(values)] = values
             else:
-                words[place].view(np.int64).reshape(shape)[tuple(map(slice, values.shape))] = values
+                wide[place].reshape(shape)[tuple(map(slice, values.shape))] = values
 
     def views(self, words: Tensor) -> dict[str, Tensor]:
-        return {name: words[place].view(torch.int64).view(shape) for name, (place, shape) in self._places.items()}
+        wide = words[: self.words].view(torch.int64)
+        return {name: wide[place].view(shape) for name, (place, shape) in self._places.items()}
 
 
 class PacketBucket(Bucket):

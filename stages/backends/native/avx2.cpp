@@ -24,6 +24,7 @@ inline void interleave(Vec even, Vec odd, float* to) {
   _mm256_storeu_ps(to + kLanes, _mm256_permute2f128_ps(low, high, 0x31));
 }
 
+#define WIDE_PRODUCTS  // see avx512.cpp
 #include "tile.h"
 #include "linear.h"
 #include "attention.h"

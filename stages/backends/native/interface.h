@@ -79,6 +79,16 @@ struct ChoiceCall {
   long long key;
 };
 
+// y = x W^T, for some consecutive panels of W.
+struct Product {
+  const float* x;
+  long rows, inputs;
+  const char* weight;
+  long panels;
+  float* y;
+  long stride;  // of y's rows
+};
+
 struct Kernels {
   void (*linear)(const LinearCall&);
   void (*attention)(const AttentionCall&);
@@ -91,4 +101,6 @@ struct Kernels {
 extern const Kernels kPortable;
 #if defined(__x86_64__)
 extern const Kernels kAvx2;
+// Computes the product with AVX-512. It returns false, and does nothing, if the processor lacks that.
+bool multiply_wide(const Product&, int storage);
 #endif

@@ -88,8 +88,13 @@ void linear_on(const LinearCall& c, const T* weight) {
 #pragma omp parallel for num_threads(c.threads) if (parts > 1)
   for (int part = 0; part < parts; ++part) {
     const long first = panels * part / parts, count = panels * (part + 1) / parts - first;
-    multiply(normed ? normed : c.x, c.rows, c.inputs, weight + first * c.inputs * kPanel, count,
-             sums + first * kPanel, stride);
+    const float* x = normed ? normed : c.x;
+    const T* w = weight + first * c.inputs * kPanel;
+    float* y = sums + first * kPanel;
+#if defined(WIDE_PRODUCTS)
+    if (c.rows > 1 && multiply_wide({x, c.rows, c.inputs, (const char*)w, count, y, stride}, c.storage)) continue;
+#endif
+    multiply(x, c.rows, c.inputs, w, count, y, stride);
   }
 #pragma omp parallel for num_threads(c.threads) if (parts > 1 && c.rows >= 8)
   for (long r = 0; r < c.rows; ++r) finish_row(c, sums + r * stride, r);
