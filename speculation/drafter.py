@@ -32,6 +32,7 @@ class Drafter:
     # The depths whose hidden states `observe` receives, in ascending order. Depth j is the output of the first j
     # layers.
     taps: Sequence[int] = ()
+    keeps_features = True  # If False, `observe` is done with its tensor when it returns, which may save a copy.
     ranked = 0  # `learn` receives this many of the target's most likely tokens.
 
     def guesses(self, tree: Tree, node: Node) -> list[Guess]:
@@ -49,10 +50,7 @@ class Drafter:
         return None
 
     def observe(self, rows: slice, first_tap: int, features: Tensor) -> None:
-        """Receives the hidden states that one stage tapped for one packet.
-
-        `features` is [taps, rows, hidden]. Its memory is reused after this tick.
-        """
+        """Receives the hidden states that one stage tapped for one packet. `features` is [taps, rows, hidden]."""
 
     def evaluate(self, trees: Sequence[Tree], wanted: Wanted, readback: Readback) -> None:
         """Consumes each tree's `finished` rows, and queues the device work needed to guess after the `wanted` nodes."""

@@ -11,9 +11,12 @@ from numpy.typing import NDArray
 class Penalties:
     """The repetition penalty also counts the prompt, as in transformers. The other two count only the output."""
 
-    def __init__(self, repetition: float, presence: float, frequency: float, prompt: Iterable[int]) -> None:
+    def __init__(
+        self, repetition: float, presence: float, frequency: float, prompt: Iterable[int], generated: Counter[int]
+    ) -> None:
+        """`generated` starts empty. Its owner counts the committed tokens in it, and calls `update` after each."""
         self._repetition, self._presence, self._frequency = repetition, presence, frequency
-        self._times: Counter[int] = Counter()
+        self._times = generated
         self._prompt = prompt if repetition != 1 else ()
 
     # These two are built on first use, so that a sequence takes no memory for them while it waits.
@@ -29,9 +32,7 @@ class Penalties:
         edits[:, 2] = self._repetition
         return edits
 
-    def add(self, token: int) -> None:
-        """Counts a committed token."""
-        self._times[token] += 1
+    def update(self, token: int) -> None:
         place = self._places.setdefault(token, len(self._places))
         if place == len(self._edits):
             self._edits = np.concatenate([self._edits, self._edits])

@@ -5,8 +5,9 @@ filtered distribution exactly. A drafter ranks its guesses with the same noise, 
 text whatever the method, the stages or the batch. The arithmetic is a backend's `SamplerKernels`.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import blake2b
 
 import numpy as np
@@ -41,19 +42,19 @@ class Sampler:
     stop_tokens: frozenset[int] = frozenset()
     first_stop_position: int = 0  # Stop tokens cannot be sampled before this position.
     prompt_tokens: frozenset[int] = frozenset()
-    generated: int = 0  # How many tokens have been committed after the prompt.
+    generated: Counter[int] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
         self.filters = self.temperature, min(self.top_k, 2**31), self.top_p, self.min_p  # as a SamplingRow starts
         self._noise_keys: dict[int, int] = {}
         weights = self.repetition_penalty, self.presence_penalty, self.frequency_penalty
-        self.penalties = Penalties(*weights, self.prompt_tokens) if self.penalises else None
+        self.penalties = Penalties(*weights, self.prompt_tokens, self.generated) if self.penalises else None
 
     def count(self, token: int) -> None:
         """Notes a committed token."""
-        self.generated += 1
+        self.generated[token] = self.generated.get(token, 0) + 1
         if self.penalties:
-            self.penalties.add(token)
+            self.penalties.update(token)
 
     def edits(self, row: int, position: int, drafts: Sequence[int]) -> NDArray[np.float64]:
         """Returns the changes to a row's logits, for the token at `position`: penalties, and bans on stop tokens."""

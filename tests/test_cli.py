@@ -2,6 +2,7 @@
 
 import json
 import sys
+from importlib import metadata
 
 import pytest
 from hydra import compose, initialize_config_module
@@ -89,6 +90,10 @@ def test_help_and_cfg_need_no_model():
     helped, shown = run(sys.executable, "-m", "spd", "--help"), run(*SPD, "max_batch=3", "--cfg", "job")
     assert helped.code == 0 and "Examples" in helped.stdout
     assert shown.code == 0 and "max_batch: 3" in shown.stdout
+
+
+def test_the_version_is_ours():
+    assert run(*SPD, "--version").stdout == f"spd {metadata.version('spd')}\n"
 
 
 def test_stdout_has_the_text_and_nothing_else(chatty, tmp_path):

@@ -185,6 +185,13 @@ def test_every_field_of_openai_and_transformers_has_been_considered():
     }
 
 
+def test_fields_whose_meaning_depends_on_the_line(tmp_path):
+    assert one_line(tmp_path, {"prompt": "a", "documents": ["b"]}).metadata == {"documents": ["b"]}
+    assert "token ids bypass" in one_line(tmp_path, {"prompt_token_ids": [1], "tools": [{}]}).error
+    assert "do_sample is not supported" in one_line(tmp_path, {"body": {"prompt": "a", "do_sample": False}}).error
+    assert "Move it into the body" in one_line(tmp_path, {"body": {"prompt": "a"}, "temperature": 1}).error
+
+
 def test_nothing_that_a_line_or_the_job_gives_vanishes(tmp_path):
     value = {"prompt": "a", "text": "A", "input_text": "B", "chat_template_kwargs": {"b": 2}, "tools": [{"c": 3}]}
     line = one_line(tmp_path, value, style=Style(chat_template_kwargs={"a": 1, "b": 1}))
@@ -254,9 +261,10 @@ def test_a_refused_resume_names_the_setting(job):  # noqa: F811
         job([{"prompt": "a", "add_generation_prompt": False}], sampling=SamplingParams(max_tokens=2, top_k=3))
 
 
-def test_the_first_releases_answers_are_kept_although_it_ignored_a_field(tmp_path, caplog):
+@pytest.mark.parametrize("field", [{"skip_special_tokens": False}, {"guided_choice": ["a"]}], ids=str)
+def test_the_first_releases_answers_are_kept_although_it_ignored_a_field(tmp_path, caplog, field):
     samples = Path(__file__).parent / "samples"
-    given = [line | {"skip_special_tokens": False} for line in processes.read_lines(samples / "job-v1.jsonl")]
+    given = [line | field for line in processes.read_lines(samples / "job-v1.jsonl")]
     source, output = processes.write_lines(tmp_path / "in.jsonl", given), tmp_path / "out.jsonl"
     shutil.copy(samples / "job-v1.out.jsonl", output)
     config = Config(

@@ -1,6 +1,7 @@
 """Job files, run in this process: their forms, their bad lines, and resuming."""
 
 import json
+import logging
 import os
 import shutil
 import tracemalloc
@@ -10,9 +11,11 @@ import pytest
 
 from spd import InputError, SamplingParams
 from spd.configs.schema import Config, PipelineConfig, SpeculationConfig
+from spd.engine.core.totals import Totals, summary
 from spd.engine.jobs import json_values, records
 from spd.engine.jobs.output import Output, OutputError
 from spd.engine.tasks.generate import generate
+from spd.stages import progress
 from tests import models
 from tests.processes import read_lines, write_lines
 
@@ -257,3 +260,12 @@ def test_an_output_of_format_1_still_resumes(tmp_path):
     assert generate(config) == 3
     assert output.read_bytes().startswith((samples / "job-v1.out.jsonl").read_bytes())
     assert [line["id"] for line in read_lines(output)] == ["bad", "greedy", "sampled", "unfinished"]
+
+
+def test_progress_mentions_prefill_and_the_summary_promises_no_gain_without_a_draft(job, monkeypatch, caplog):
+    monkeypatch.setattr(progress, "LINE_SECONDS", 0)
+    with caplog.at_level(logging.INFO):
+        job([{"prompt_token_ids": [1] * 50}], max_rows=20)
+    assert "prefilling (30 prompt tokens left)" in caplog.text
+    totals = Totals(requests=1, completion_tokens=6, first_tokens=1, ticks=5, drafted=5)
+    assert summary(totals.figures(1) | {"lossless": True}, 1).endswith("acceptance 0.00, ideal speed-up 1.00")

@@ -72,6 +72,13 @@ def test_a_head_trained_from_nothing_is_accepted_on_any_split(llama, tmp_path):
             assert llm.report()["acceptance"] > 0.15  # chance is 0.01
 
 
+def test_a_useless_head_is_not_recommended(llama, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(Fitting, "held_out_acceptance", lambda _: 0.0)
+    with caplog.at_level("INFO"):
+        train(llama, tmp_path, replace(QUICK, tokens=100, epochs=1), stages=1)
+    assert "too seldom" in caplog.text and "Use it" not in caplog.text
+
+
 def test_an_interrupted_fit_resumes_to_the_same_weights(llama, tmp_path, monkeypatch):
     whole, step, steps = train(llama, tmp_path / "whole"), Fitting.train_step, []
 

@@ -102,6 +102,7 @@ class Driver:
                 self._draft(readback)
             if oldest and levels is not None and (count := self.topology.tap_count[-1]):
                 taps = levels if count == levels.shape[0] else levels[:count]
+                taps = taps.clone() if self.drafter.keeps_features else taps  # The stage reuses its output.
                 self.policy.drafter.observe(oldest.rows, self.topology.first_tap[-1], taps)
             readback.fetch()
             self.transport.check()

@@ -119,6 +119,7 @@ class SharedEngine:
             self._left += (request for request in requests if request.unfinished)
 
     def _step_until(self, is_done: Callable[[], bool]) -> None:
+        self._thread = None  # The caller may have changed the thread's device or its number of threads meanwhile.
         with ctrl_c_between_ticks() as pressed:
             while not pressed:
                 with self.turn:

@@ -21,7 +21,7 @@ VERSION = "1"
 TRY_AGAIN = f"{VERSION}-again"  # marks a request that failed while it ran; it matches no line, so a rerun replaces it
 PARTS = ("model, dtype, tokenizer or chat template", "sampling settings or use of cospec", "prompt or chat settings")
 LATER_SETTINGS = ("skip_special_tokens", "include_stop_str_in_output", "truncate_prompt_tokens")
-LATER_LINE_FIELDS = ("more_prompts", "first_release_style")
+LATER_LINE_FIELDS = ("more_prompts", "first_release_style", "has_unapplied_field")
 SAMPLES, SAMPLE_BYTES = 512, 4096
 
 
@@ -66,6 +66,11 @@ def of_result(model: str, settings: dict[str, Any], line: Line, lossy: dict[str,
     return "-".join([VERSION, model, _hash(given), _hash([prompt, style]), details])
 
 
+def lacks_details(earlier: str) -> bool:
+    """Whether the first release wrote this result's fingerprint."""
+    return earlier.count("-") == len(PARTS)
+
+
 def is_first_releases(earlier: str, model: str, settings: dict[str, Any], line: Line, lossy: dict[str, Any]) -> bool:
     """Whether the first release wrote `earlier` for this very line. It ignored some fields that now count."""
     known = {name: value for name, value in settings.items() if name not in LATER_SETTINGS}
@@ -83,7 +88,7 @@ def changes(earlier: str, now: str) -> list[str]:
     """Names what differs between two results' fingerprints, as closely as the earlier one allows."""
     (_, *before), (_, *after) = earlier.split("-"), now.split("-")
     parts = [name for name, old, new in zip(PARTS, before, after, strict=False) if old != new]
-    if not parts or len(before) <= len(PARTS):
+    if not parts or lacks_details(earlier):
         return parts
     old, new = (set(re.findall(".{6}", each[len(PARTS)])) for each in (before, after))
     tags = {entry[:3] for entry in old ^ new}

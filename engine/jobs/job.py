@@ -74,10 +74,13 @@ class Job:
         unheeded: list[Any] = []
         for line, settings in self._lines():
             self.total += 1
-            earlier = None if line.error else self._finished(line)
-            self._done += earlier is not None
-            changed = earlier and fingerprint.changes(earlier, self._mark(line, settings))
-            if earlier and changed and fingerprint.is_first_releases(earlier, self._model, settings, line, self._lossy):
+            if (earlier := self._finished(line)) is None:
+                continue
+            self._done += 1
+            changed = [] if line.error else fingerprint.changes(earlier, self._mark(line, settings))
+            if line.error or (
+                changed and fingerprint.is_first_releases(earlier, self._model, settings, line, self._lossy)
+            ):
                 unheeded.append(line.id)
                 del unheeded[MOST_ERRORS_SHOWN:]
             elif changed:
@@ -164,19 +167,16 @@ class Job:
             raise InputError(f"The id {line.id!r} is already used on line {first_line}. Give each line its own.")
 
     def _finished(self, line: Line) -> str | None:
+        """Returns the fingerprint of the line's result, if the output has one."""
         row = self._ids.execute("select fingerprint from results where key = ?", (_blob(line.key),)).fetchone()
-        return row and row[0]
-
-    def _is_answered(self, line: Line) -> bool:
-        return not line.error and self._finished(line) is not None
+        if row and (not line.error or (line.has_unapplied_field and fingerprint.lacks_details(row[0]))):
+            return row[0]
+        return None
 
     def _note_if_cut_short(self, line: Line, settings: dict[str, Any]) -> None:
         prompt, cut = self._ids.execute("select prompt, cut from results where key = ?", (_blob(line.key),)).fetchone()
-        if (
-            cut
-            and not line.more_prompts
-            and cut < min(settings["max_tokens"] or inf, self._pipeline.maker.context - prompt)
-        ):
+        room = min(settings.get("max_tokens") or inf, self._pipeline.maker.context - prompt)
+        if 0 < cut < room and not line.more_prompts and not line.error:
             self._first_cut = self._first_cut if self._cut_short else line.id
             self._cut_short += 1
 
@@ -201,7 +201,7 @@ class Job:
     def _requests(self, progress: Progress) -> Iterator[Request]:
         totals = self._pipeline.totals
         for line, settings in self._lines():
-            if self._is_answered(line):
+            if self._finished(line):
                 totals.resumed += 1
                 self._note_if_cut_short(line, settings)
                 continue

@@ -46,6 +46,7 @@ class Line:
     # The first release let a line's template arguments replace the job's, and ignored TEMPLATE_KEYS. This is the style
     # that it would have used, and by which its results are recognised.
     first_release_style: Style | None = None
+    has_unapplied_field: bool = False  # The first release answered such a line as if it had none.
 
     @property
     def key(self) -> str:
@@ -64,6 +65,9 @@ class Line:
         id_keys = ["id", "question_id"] if "turns" in value else ["id"]
         self.read_id(value, *id_keys)
         extra = {key: each for key, each in value.items() if key not in KNOWN_KEYS}
+        if "documents" in value and value.get("messages") is None:  # It is an argument of chats, and else metadata.
+            extra["documents"], value = value["documents"], value | {"documents": None}
+        self.has_unapplied_field = any(is_unapplied(plain_name(key), each) for key, each in extra.items())
         for key, each in extra.items():
             _refuse_setting(key, each, value)
         self.keep_metadata(extra, OUTPUT_KEYS)
@@ -74,6 +78,8 @@ class Line:
         self.prompt = read_prompt(given[0], value[given[0]])
         self.settings = params.checked({key: value[key] for key in params.RULES if key in value})
         self.read_style(value, STYLE_KEYS)
+        if given == ["prompt_token_ids"] and (unused := [key for key in TEMPLATE_KEYS if value.get(key)]):
+            raise InputError(f"{unused[0]} goes to the chat template, which token ids bypass. Remove it, or give text.")
         first = self.prompt[0] if given == ["messages"] and self.prompt else None
         if value.get("system_prompt") and isinstance(first, dict) and first.get("role") in ("system", "developer"):
             raise InputError("The line has both a system_prompt and a system message. Keep one of them.")
@@ -132,7 +138,7 @@ def _refuse_setting(key: str, value: Any, line: dict[str, Any]) -> None:
             f"{key} is not supported. Remove it, or rename it if it is metadata. Sampling settings, such as "
             "max_tokens, stand directly on the line."
         )
-    if plain in UNAPPLIED:
+    if plain in UNAPPLIED or plain == "documents":
         return
     spelt = [known for known in KNOWN_KEYS if known not in ("tools", "documents")]  # "tool" is no misspelling
     meant = plain if plain in KNOWN_KEYS else OTHER_NAMES.get(plain) or near_miss(plain, spelt)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
-from spd.engine.jobs.lines import TEMPLATE_KEYS, Line, read_prompt
+from spd.engine.jobs.lines import OTHER_NAMES, TEMPLATE_KEYS, Line, read_prompt
 from spd.engine.requests import params
 from spd.engine.requests.foreign_fields import UNAPPLIED, is_unapplied
 from spd.engine.requests.prompts import Prompt
@@ -57,8 +57,9 @@ class BatchLine(Line):
         key, other = ("messages", "prompt") if self.url == CHAT else ("prompt", "messages")
         for name, each in body.items():
             is_known = name in BODY_KEYS or name in LABELS or name in UNAPPLIED
+            asks = each or (name in OTHER_NAMES and each is not None)  # such as do_sample: false
             for_chat = name in (*TEMPLATE_KEYS, "chat_template_kwargs") and each and self.url != CHAT
-            if name == other or for_chat or is_unapplied(name, each) or (each and not is_known):
+            if name == other or for_chat or is_unapplied(name, each) or (asks and not is_known):
                 meant = None if is_known else near_miss(name, BODY_KEYS)
                 advice = f"Did you mean {meant!r}?" if meant else "Remove it."
                 raise InputError(f"body.{name} is not supported for {self.url}. {advice}")

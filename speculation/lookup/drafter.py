@@ -43,7 +43,7 @@ class MergingDrafter(Drafter, ABC):
 
     def __init__(self, head: Drafter | None = None, may_rest: bool = False) -> None:
         self.head = head or Drafter()
-        self.taps = self.head.taps
+        self.taps, self.keeps_features = self.head.taps, self.head.keeps_features
         self._least_hit_rate = LEAST_HIT_RATE if may_rest else 0.0
         self._notes: dict[Tree, Notes] = {}
 
@@ -85,7 +85,7 @@ class MergingDrafter(Drafter, ABC):
         self._least_hit_rate = max(LEAST_HIT_RATE, rate)
 
     def _begin(self, tree: Tree) -> Notes:
-        prompt_length = len(tree.tokens) - tree.sampler.generated
+        prompt_length = len(tree.tokens) - tree.sampler.generated.total()
         self._notes[tree] = Notes(
             self._index(tree, prompt_length), prompt_length, self._least_hit_rate + 3 * RETRY_MARGIN
         )

@@ -22,6 +22,8 @@ Source = tuple[int, int, int]  # What the head reads for one token: (token, row 
 
 
 class SpdDrafter(Drafter):
+    keeps_features = False
+
     def __init__(
         self, stored: StoredHead, target: Target, size: CacheSize, row_numbers: int, candidates: int, ratio_rule: bool
     ) -> None:

@@ -34,4 +34,6 @@ def faulty_step(*arguments):
 
 if os.environ["RANK"] == rank:
     Stage.__init__, Stage.__call__ = faulty_load, faulty_step
+    if kind == "slow-load":  # as on a node that has restarted more often than the other
+        os.environ["TORCHELASTIC_RESTART_COUNT"] = "1"
 main()
