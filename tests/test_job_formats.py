@@ -108,7 +108,9 @@ def test_bare_prompts_and_named_columns(tmp_path, name, content, field):
         ("a.xlsx", b"PK\x03\x04\0\0", "not text"),
         ("a.jsonl.gz", FILES["a.jsonl.gz"][:-9], "could not be decompressed"),
         ("a.parquet", FILES["a.parquet"][:-9], "damaged Parquet"),
-        ("a.txt", "\n \n", "no requests"),
+        ("a.txt", "\n \n", "no requests. Write one prompt"),
+        ("a.csv", "id,prompt\n", "no requests. Write a row"),
+        ("a.csv", "id,prompt\n1,\n2,\n", "column of .* is empty"),
     ],
     ids=lambda value: str(value)[:12],
 )

@@ -128,7 +128,14 @@ class JobFile:
                 return
             first = first or record
         if first is None:
-            raise InputError(f"input={self.path} holds no requests. Write one JSON object per line.")
+            each = {".json": "one JSON object on each line", ".txt": "one prompt on each line"}
+            raise InputError(
+                f"input={self.path} holds no requests. Write {each.get(self._format, 'a row for each prompt')}."
+            )
+        if isinstance(first.value, dict) and self._format in (".csv", ".tsv"):  # Its header has been found.
+            raise InputError(
+                f"The prompts' column of input={self.path} is empty. Fill it, or name another with prompt_field=."
+            )
         if isinstance(first.value, dict):
             raise InputError(
                 f"No line of input={self.path} has a {self._prompt_field or 'prompt'!r}. The first has "

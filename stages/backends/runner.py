@@ -1,6 +1,7 @@
 """Runs a forward pass over packets, through graphs where it can. The KV cache decides which graphs are recorded."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from math import ceil
 from typing import NamedTuple
 
@@ -62,7 +63,7 @@ class Runner:
         self._size, self._takes_hidden, self._tails_only = size, takes_hidden, tails_only
         self._shapes, self._arrays_of = shapes, arrays_of
         self._most_rows = most_rows or size.max_rows
-        buckets = cache.buckets(size, tails_only) if backend.recorder else []
+        buckets = cache.buckets(replace(size, max_rows=self._most_rows), tails_only) if backend.recorder else []
         self._arrays = {
             bucket: PaddedArrays(shapes(bucket.rows))
             for bucket in buckets
