@@ -1,5 +1,6 @@
 """The Python interface: what it takes for a prompt, and calls that overlap or are interrupted."""
 
+import gc
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 from spd import InputError, SamplingParams
+from spd.engine.runtime.pipeline import GC_THRESHOLD
 from tests.drafters import local
 
 SETTINGS = SamplingParams(max_tokens=20, ignore_eos=True)
@@ -21,6 +23,18 @@ def llm(chatty):
 
 def texts(results):
     return [result.text for result in results]
+
+
+@pytest.mark.parametrize(("callers", "inside"), [(700, GC_THRESHOLD), (0, 0), (10**6, 10**6)])
+def test_the_garbage_collector_runs_less_often_only_while_a_pipeline_is_open(chatty, callers, inside):
+    original = gc.get_threshold()
+    gc.set_threshold(callers)
+    try:
+        with local(chatty, 1, "none"):
+            assert gc.get_threshold() == (inside, *original[1:])
+        assert gc.get_threshold() == (callers, *original[1:])
+    finally:
+        gc.set_threshold(*original)
 
 
 def test_every_way_to_write_one_prompt(llm):

@@ -1,5 +1,6 @@
 """One process's handle on a pipeline. It manages start-up, failure and shut-down."""
 
+import gc
 import logging
 import time
 from collections.abc import Iterator
@@ -33,6 +34,10 @@ from spd.stages.packet import CacheSize
 
 log = logging.getLogger(__name__)
 
+# A wide tree gains and loses thousands of objects within a few ticks. At Python's own threshold, that starts the
+# garbage collector over and over, and each of its full passes stops every stage for about 0.2 s.
+GC_THRESHOLD = 10_000
+
 
 class Pipeline:
     """Starting takes two steps, `Pipeline(...)` and `load()`, so that a job can be checked before any weight is read.
@@ -64,6 +69,7 @@ class Pipeline:
         self._disposable = disposable
         self._loaded = False
         self._callers_threads = torch.get_num_threads()
+        self._callers_gc_threshold = gc.get_threshold()[0]
         self._traces: list[Trace] = []  # with `trace=`, one for each rank in this process
         self._engine: Engine | None = None
         if launcher is None and (place := torchrun_place()) and place.size > 1:
@@ -175,6 +181,8 @@ class Pipeline:
     def _take_charge(self, driver: Driver, maker: RequestMaker) -> None:
         plan, method = self.plan, self.method
         self.driver = driver
+        if 0 < self._callers_gc_threshold < GC_THRESHOLD:  # 0 means that the caller has turned the collector off.
+            gc.set_threshold(GC_THRESHOLD)
         self._engine = Engine(driver, method.lossless, self.rank.enter, self.guard)
         self.maker = replace(maker, context=self.size.context)
         # These outlive the driver, so that a run that has failed can still report.
@@ -251,5 +259,6 @@ class Pipeline:
         self._traces = []
         self._engine = None
         torch.set_num_threads(self._callers_threads)
+        gc.set_threshold(self._callers_gc_threshold)
         vars(self).pop("driver", None)
         vars(self).pop("_worker", None)
