@@ -49,7 +49,7 @@ def test_every_way_to_write_one_prompt(llm):
         (None, None, "must be text"),
         (b"hi", None, "must be text"),
         ([b"hi"], None, "must be text"),
-        ({"a", "b"}, None, "in order"),
+        pytest.param({"a", "b"}, None, "in order", id="a set"),  # Its repr differs between the test processes.
         ({"promt": "hi"}, None, "must be an object such as"),
         ("hi", {"temprature": 1}, "Did you mean 'temperature'"),
         ("hi", [{"temprature": 1}], "Did you mean 'temperature'"),
