@@ -49,13 +49,12 @@ def test_every_way_to_write_one_prompt(llm):
         (None, None, "must be text"),
         (b"hi", None, "must be text"),
         ([b"hi"], None, "must be text"),
-        pytest.param({"a", "b"}, None, "in order", id="a set"),  # Its repr differs between the test processes.
+        ({"a", "b"}, None, "in order"),
         ({"promt": "hi"}, None, "must be an object such as"),
         ("hi", {"temprature": 1}, "Did you mean 'temperature'"),
         ("hi", [{"temprature": 1}], "Did you mean 'temperature'"),
         ("hi", 0.7, "must be a SamplingParams"),
     ],
-    ids=repr,
 )
 def test_what_is_no_prompt_or_no_setting_is_refused(llm, prompts, sampling, message):
     with pytest.raises(InputError, match=message):
