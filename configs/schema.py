@@ -58,6 +58,7 @@ class SpeculationConfig:
 class CacheConfig:
     memory_fraction: float | None = None
     tokens: int | None = None
+    prefix: bool = True
 
 
 @dataclass

@@ -61,6 +61,7 @@ class LLM:
         memory_fraction: float | None = None,
         tokenizer: str | PathLike[str] | None = None,
         chat_template: str | PathLike[str] | None = None,
+        prefix: bool = True,
     ) -> None:
         method = (lambda _: speculation) if isinstance(speculation, Method) else None
         config = Config(
@@ -92,7 +93,7 @@ class LLM:
                 calibrate=calibrate,
                 threshold=threshold,
             ),
-            cache=CacheConfig(memory_fraction, cache_tokens),
+            cache=CacheConfig(memory_fraction, cache_tokens, prefix),
         )
         self.pipeline = pipeline = Pipeline(config, method)
         self._shared = SharedEngine(lambda: pipeline.engine)

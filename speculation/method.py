@@ -118,6 +118,11 @@ class Method:
         return ()
 
     @property
+    def shares_prefixes(self) -> bool:
+        """Whether the drafter can do without the rows of a cached prefix. If not, the prefix cache is turned off."""
+        return not self.taps
+
+    @property
     def widest(self) -> int:
         """The most rows that one sequence has in a packet, whether the packet is the target's or the drafter's."""
         return self.width

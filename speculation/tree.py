@@ -61,6 +61,11 @@ class SpareSlots:
         self.moves: list[tuple[int, int]] = []
 
 
+# A drafter may keep a KV cache in the target's slots. It marks a block once its entries there are whole, so that a
+# sequence that shares the block need not write them again. This maps a block to each drafter's mark.
+BlockMarks = dict[int, dict[object, int]]
+
+
 class Tree:
     """The root is the last committed token. Every other node is a draft."""
 
@@ -69,6 +74,9 @@ class Tree:
         self.sampler = sampler
         self.state = state  # The sequence's index among the running sequences, starting from 1.
         self.blocks: MutableSequence[int] = array("i")
+        self.cached = 0  # How many leading positions came from the prefix cache. They have no rows.
+        self.published = 0  # How many leading positions lie in blocks that other sequences may share.
+        self.marks: BlockMarks = {}
         self.root = Node(tokens[-1], len(tokens) - 1)
         # True once the prefill has been verified. Drafting waits until then because it needs the prefill's features.
         self.decoding = False
@@ -76,7 +84,7 @@ class Tree:
         # The (position, row number) of each committed token that has left the last stage and that the drafter has not
         # yet consumed.
         self.finished: list[tuple[int, int]] = []
-        self._spares, self._block_size = spares, block_size
+        self._spares, self.block_size = spares, block_size
 
     @property
     def room(self) -> int:
@@ -84,7 +92,16 @@ class Tree:
         return max(0, self.last_position - self.root.position)
 
     def home(self, position: int) -> int:
-        return self.blocks[position // self._block_size] * self._block_size + position % self._block_size
+        return self.blocks[position // self.block_size] * self.block_size + position % self.block_size
+
+    def mark(self, drafter: object, positions: range, value: int = 0) -> None:
+        """Marks the blocks whose last position is among `positions`."""
+        for block in self.blocks[positions.start // self.block_size : positions.stop // self.block_size]:
+            self.marks.setdefault(block, {})[drafter] = value
+
+    def cached_marks(self, drafter: object) -> list[int | None]:
+        """Returns the drafter's mark on each block that came from the prefix cache, or None where there is none."""
+        return [self.marks.get(block, {}).get(drafter) for block in self.blocks[: self.cached // self.block_size]]
 
     def slot(self, node: Node) -> int:
         return node.spare or self.home(node.position)

@@ -9,11 +9,12 @@ from dataclasses import dataclass, replace
 from math import ceil
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
-from spd.stages.backends.interface import AttentionLayer, Bucket, Cache, View
+from spd.stages.backends.interface import AttentionLayer, Bucket, Cache, Shapes, View
 from spd.stages.backends.runner import Runner
-from spd.stages.packet import CacheSize, Ints, Packet
+from spd.stages.packet import CacheSize, Ints, Packet, PacketBuilder, largest_packets
 
 # Takes (layers left, the layer's MLP, the packet's rows x), returns mlp(x), and may run the extra rows in the same
 # call. It is called once per layer. The count includes the current layer, so it is 1 at the stage's last layer.
@@ -21,8 +22,20 @@ ThroughMlp = Callable[[int, Callable[[Tensor], Tensor], Tensor], Tensor]
 
 
 class PairedRunner(Runner):
+    largest_extra: Shapes  # the shapes of the drafter's own arrays when it has the most rows
+
     def rehearse(self) -> None:
-        """Does nothing. The stage and the drafter each rehearse packets that are larger than any pair."""
+        """Runs the stage's largest packets beside the most extra rows, since a pair may hold a prefill chunk too."""
+        assert isinstance(self.cache, PairedCache)
+        size, block_size, zeros = self._size, self.backend.block_size, [0] * self.cache.per_row
+        builder = PacketBuilder()
+        for _ in range(self.cache.most_rows):
+            builder.begin_segment([0] * ceil(size.context / block_size), 0, 0)
+            builder.add_block(zeros, max(0, size.context - len(zeros)), zeros)
+        extra, arrays = builder.build(), {name: np.zeros(shape, np.int64) for name, shape in self.largest_extra.items()}
+        for packet in largest_packets(size, block_size, size.max_rows):
+            hidden = self.input(packet.size).zero_() if self._takes_hidden else None
+            self.run(PairedPacket(packet, extra), self._idle_arrays(packet) | arrays, hidden, eager=True)
 
 
 class ExtraRows(NamedTuple):

@@ -15,6 +15,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from math import ceil
 from struct import Struct, pack
 
@@ -43,10 +44,20 @@ class CacheSize:
     graph_rows: int  # the rows of a full decode batch, which sets the size of the largest decode graph
     spare_blocks: int  # the number of blocks, right after block 0, that provide the spare slots
     max_rows: int = 1  # the most rows that the scheduler puts in a packet
+    shares_prefixes: bool = False
+    kept_blocks: int = 0  # Once this many blocks wait to be shared, they are evicted before new memory is touched.
+    saved_states: int = 0  # the copies of recurrent states at the ends of prefixes; their numbers follow the states'
+    window: int = 0
+    # The blocks of the sliding-window layers' own cache, which begins like the main one. With 0, they use the main one.
+    window_blocks: int = 0
 
     def tokens(self, block_size: int) -> int:
         """Returns how many tokens all requests together can cache, which leaves out block 0 and the spare blocks."""
         return (self.blocks - 1 - self.spare_blocks) * block_size
+
+    def window_span(self, block_size: int, rows: int = 0) -> int:
+        """Returns the most blocks that a sequence's window reaches while it sends up to `rows` rows, or `max_rows`."""
+        return ceil(self.window / block_size) + ceil(max(rows or self.max_rows, self.lookahead) / block_size) + 1
 
     def spare_slots(self, block_size: int) -> range:
         return range(block_size, (1 + self.spare_blocks) * block_size)
@@ -63,12 +74,12 @@ class Packet:
     The views are made on first use, since a graph on the Triton kernels needs none of them.
     """
 
-    def __init__(self, raw: bytes) -> None:
+    def __init__(self, raw: bytes | bytearray) -> None:
         self.raw = raw
         self.data: Ints = np.frombuffer(raw, np.int32)
-        self.size, self._segment_count, self.move_count, self._tables_start, self._tails_start = _HEADER.unpack_from(
-            raw
-        )
+        self.size, segments, self.move_count, self._tables_start, self._tails_start = _HEADER.unpack_from(raw)
+        self._segments_end = HEADER + COLUMNS * self.size + 4 * segments
+        self.has_upkeep = self._segments_end + 2 * self.move_count < self._tables_start
 
     @property
     def starts(self) -> tuple[int, int, int]:
@@ -89,8 +100,14 @@ class Packet:
 
         The request's first `committed` positions will never be rolled back.
         """
-        start = HEADER + COLUMNS * self.size
-        return self.data[start : start + 4 * self._segment_count].reshape(-1, 4)
+        return self.data[HEADER + COLUMNS * self.size : self._segments_end].reshape(-1, 4)
+
+    @property
+    def upkeep(self) -> tuple[Ints, Ints]:
+        """If it `has_upkeep`: the (source, target) of recurrent states to copy in order, and (block, twin) pairs."""
+        copies = self.data[self._segments_end]
+        pairs = self.data[self._segments_end + 1 : self._tables_start - 2 * self.move_count].reshape(-1, 2)
+        return pairs[:copies], pairs[copies:]
 
     @property
     def moves(self) -> Ints:
@@ -107,6 +124,9 @@ class Packet:
 
 
 class PacketBuilder:
+    state_copies: Sequence[tuple[int, int]] = ()
+    twins: Sequence[tuple[int, int]] = ()
+
     def __init__(self) -> None:
         self.size = 0
         self._rows: list[int] = []
@@ -136,7 +156,10 @@ class PacketBuilder:
         self._moves += (source, target)
 
     def build(self) -> Packet:
-        words = self._rows + self._segments + self._moves
+        words = self._rows + self._segments
+        if self.state_copies or self.twins:
+            words += len(self.state_copies), *chain(*self.state_copies, *self.twins)
+        words += self._moves
         tables = HEADER + len(words)
         header = _HEADER.pack(
             self.size, len(self._segments) // 4, len(self._moves) // 2, tables, tables + len(self._tables)

@@ -14,6 +14,7 @@ from spd.stages.layers.dense import Attention, Mlp
 from spd.stages.layers.experts import Experts
 from spd.stages.loading.loader import Target
 from spd.stages.packet import CacheSize, Ints, Packet
+from spd.stages.windows import WindowedCache
 
 
 def output_levels(layers: range, taps: Collection[int]) -> list[int]:
@@ -39,6 +40,9 @@ class Stage:
         attending = [index for index in layers if index not in spec.delta_layers]
         recurrent = [index for index in layers if index in spec.delta_layers]
         self.recurrent = target.backend.recurrent_cache(spec, len(recurrent), size) if recurrent else None
+        windowed = [index for index in attending if size.window_blocks and spec.window_of(index)]
+        full = [index for index in attending if index not in windowed]
+        self.cache_indices = {layer: index for kind in (windowed, full) for index, layer in enumerate(kind)}
         levels = output_levels(layers, taps)
         for index in layers:
             load = target.under(f"layers.{index}")
@@ -46,12 +50,13 @@ class Stage:
             if self.recurrent and index in recurrent:
                 mixer = DeltaNet(load, self.recurrent, recurrent.index(index))
             else:
-                mixer = Attention(load, attending.index(index), spec.window_of(index))
+                mixer = Attention(load, self.cache_indices[index], spec.window_of(index))
             mlp = Experts(load) if index in spec.expert_layers else Mlp.of_layer(load)
             target.weights.require_all_read(load.prefix)
             self._layers.append((mixer, mlp, index + 1 in levels))
 
-        self.cache = target.backend.cache(spec, len(attending), size.blocks)
+        self._windows = WindowedCache(target.backend, spec, len(windowed), len(full), size) if windowed else None
+        self.cache = self._windows or target.backend.cache(spec, len(full), size.blocks)
         self.mlps = [mlp for _, mlp, _ in self._layers]
         dense = [
             DenseLayer(mixer.qkv, mixer.layer, mixer.output, mlp.gate_up, mlp.down, is_output)
@@ -81,6 +86,8 @@ class Stage:
 
         The result lasts until the stage's next packet.
         """
+        if packet.has_upkeep:
+            self._keep_up(packet)
         if packet.move_count and not self._moves_in_view:
             self.cache.move(packet.moves)
         return self.forward(packet, hidden, extra)
@@ -93,7 +100,9 @@ class Stage:
         return self.runner.run(packet, arrays, hidden, eager=eager)
 
     def skip(self, packet: Packet) -> None:
-        """Applies a packet's KV cache moves without running its rows. A packet of rejected drafts needs only this."""
+        """Applies a packet's upkeep and moves without running its rows. A packet of rejected drafts needs only this."""
+        if packet.has_upkeep:
+            self._keep_up(packet)
         if packet.move_count:
             self.cache.move(packet.moves)
 
@@ -105,7 +114,7 @@ class Stage:
         `compute` gets a PairedView, and must call this stage's `compute`. `shapes` gives its own arrays' shapes.
         """
         most_rows = min(most_rows, self._size.max_rows)
-        return PairedRunner(
+        runner = PairedRunner(
             self._backend,
             PairedCache(self.cache, most_rows, per_row),
             self._size,
@@ -116,6 +125,8 @@ class Stage:
             most_graph_rows=min(self._most_graph_rows // (1 + per_row), self.runner.buffers.output.shape[1]),
             buffers=self.runner.buffers,
         )
+        runner.largest_extra = shapes(most_rows)
+        return runner
 
     def compute(self, view: View, inputs: dict[str, Tensor], through_mlp: ThroughMlp | None = None) -> Tensor:
         if self._moves_in_view:
@@ -130,6 +141,14 @@ class Stage:
             if is_output:
                 outputs.append(x)
         return torch.stack(outputs) if len(outputs) > 1 else x[None]
+
+    def _keep_up(self, packet: Packet) -> None:
+        copies, twins = packet.upkeep
+        if self.recurrent:
+            for source, target in copies.tolist():
+                self.recurrent.copy(source, target)
+        if self._windows:
+            self._windows.note_twins(twins)
 
     def _advance(self, packet: Packet) -> dict[str, Ints]:
         """Returns the arrays that `compute` reads, and marks the packet as run in the recurrent cache."""

@@ -65,6 +65,18 @@ def hybrid(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def windowed(tmp_path_factory):
+    """Every layer has a sliding window."""
+    return models.save_model(tmp_path_factory.mktemp("windowed"), "mistral", sliding_window=20)
+
+
+@pytest.fixture(scope="session")
+def alternating(tmp_path_factory):
+    """Layers with and without a sliding window."""
+    return models.save_model(tmp_path_factory.mktemp("alternating"), "qwen3", **models.ALTERNATING)
+
+
+@pytest.fixture(scope="session")
 def chatty(tmp_path_factory):
     """Three layers, with a tokenizer and a chat template."""
     folder = tmp_path_factory.mktemp("chatty")

@@ -29,6 +29,11 @@ HYBRID = {
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 12,
 }
+ALTERNATING = {
+    "layer_types": ["sliding_attention", "full_attention"] * 2 + ["sliding_attention"],
+    "use_sliding_window": True,
+    "sliding_window": 20,
+}
 BOS, EOS = 256, 257
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"

@@ -196,3 +196,16 @@ def test_training_needs_an_answer_on_every_line(rivals, tmp_path, monkeypatch):
     monkeypatch.delitem(PROBLEMS[4], "answer")
     with pytest.raises(InputError, match='line 5: It has no "answer"'):
         trained(rivals, tmp_path)
+
+
+@pytest.mark.parametrize("prefix", [False, True])
+def test_the_text_does_not_depend_on_preemption(llama, arbitrator, prefix):
+    prompts = [models.random_prompt(35, index // 2) + [index] for index in range(6)]
+    sampling, settings = SamplingParams(max_tokens=70), {"threshold": 0.3, **arbitrator}
+    with local(llama, 1, "cospec", prefix=False, **settings) as llm:
+        ample = llm.generate(prompts, sampling)
+    with local(llama, 2, "cospec", cache_tokens=176, prefix=prefix, **settings) as llm:
+        tight = llm.generate(prompts, sampling)
+        assert llm.report()["preemptions"] > 2
+    assert [result.token_ids for result in tight] == [result.token_ids for result in ample]
+    assert total(tight, "kept_mismatches") == total(ample, "kept_mismatches") > 20

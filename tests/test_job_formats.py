@@ -230,9 +230,8 @@ def test_the_simple_fields_are_honoured(job):  # noqa: F811
             {"prompt": "<s>user: Hi\n", "chat": False},
         ]
     )
-    assert all(
-        (out[i]["token_ids"], out[i]["usage"]) == (out[i + 1]["token_ids"], out[i + 1]["usage"]) for i in (1, 3, 5)
-    )
+    answers = {i: (line["token_ids"], line["usage"]["prompt_tokens"]) for i, line in out.items()}
+    assert all(answers[i] == answers[i + 1] for i in (1, 3, 5))
 
 
 def test_openai_answers_validate_and_a_line_may_have_several_prompts(job):  # noqa: F811

@@ -58,7 +58,8 @@ def test_every_form_of_line(job, chatty, tmp_path):
     assert (out["text"]["source"], out["text"]["input_text"], out[81]["category"]) == ("mine", "kept", "writing")
     assert models.is_greedy(chatty, [1, 2, 3], out["ids"]["token_ids"])
     assert (
-        out["ids"]["usage"] == {"prompt_tokens": 3, "completion_tokens": 6} and out["ids"]["finish_reason"] == "length"
+        out["ids"]["usage"] == {"prompt_tokens": 3, "completion_tokens": 6, "cached_tokens": 0}
+        and out["ids"]["finish_reason"] == "length"
     )
     assert [entry["top"][0]["token_id"] for entry in out["ids"]["logprobs"]] == out["ids"]["token_ids"]
     assert len({choice["text"] for choice in out[5]["choices"]}) == 3 and out[5]["choices"][0]["text"] == out[5]["text"]
@@ -86,7 +87,12 @@ def test_openai_batch_lines(job):
     answer, completion = (out[name]["response"]["body"] for name in ("chat", "text"))
     assert (answer["object"], answer["choices"][0]["message"]["content"]) == ("chat.completion", out["plain"]["text"])
     assert [len(entry["top_logprobs"]) for entry in answer["choices"][0]["logprobs"]["content"]] == [2] * 4
-    assert completion["usage"] == {"prompt_tokens": 5, "completion_tokens": 4, "total_tokens": 9}
+    assert completion["usage"] == {
+        "prompt_tokens": 5,
+        "completion_tokens": 4,
+        "total_tokens": 9,
+        "prompt_tokens_details": {"cached_tokens": 0},
+    }
     assert [choice["index"] for choice in completion["choices"]] == [0, 1]
     for name, cause in [("tools", "body.tools"), ("vectors", "/v1/embeddings")]:
         assert out[name]["response"]["status_code"] == 400 and cause in out[name]["error"]["message"]
@@ -209,7 +215,7 @@ def test_outputs_that_would_be_damaged_are_refused(job, tmp_path):
 
 
 def test_a_full_disk_leaves_whole_lines(job, monkeypatch):
-    write, room = os.write, [300]
+    write, room = os.write, [340]
 
     def write_until_full(descriptor, data):
         if room[0] == 0:

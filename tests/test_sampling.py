@@ -190,7 +190,7 @@ def test_samples_and_repeated_prompts_differ_under_a_shared_seed(llama):
         first, again = (llm.generate([[7], [7]], SamplingParams(seed=1, n=4, max_tokens=10)) for _ in range(2))
     assert len({tuple(choice.token_ids) for result in first for choice in result.choices}) == 8
     assert [result.choices for result in first] == [result.choices for result in again]
-    assert first[0].usage == {"prompt_tokens": 1, "completion_tokens": 40}
+    assert first[0].usage == {"prompt_tokens": 1, "completion_tokens": 40, "cached_tokens": 0}
 
 
 def test_penalties_count_every_token_of_an_accepted_block(llama):

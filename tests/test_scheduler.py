@@ -1,6 +1,7 @@
 """Random arrivals, lengths, rejections and aborts in a cache that is far too small."""
 
 import random
+from collections import Counter
 
 import pytest
 
@@ -38,7 +39,7 @@ def test_each_request_equals_its_solo_run_and_all_memory_comes_back(llama, hybri
     with local(model, choose.randint(2, 4), dedicated_head=choose.random() < 0.5, **engine) as llm:
         driver, engine, maker = llm.pipeline.driver, llm.pipeline.engine, llm.pipeline.maker
         scheduler, blocks = driver.scheduler, driver.scheduler.blocks
-        pools = (blocks.free_blocks, blocks.free_states, blocks.spares.free)
+        pools, capacity = (blocks.free_states, blocks.spares.free), blocks.pool.available
         before = [sorted(pool) for pool in pools]
         requests = [
             maker.make(i, prompt, maker.settings(i, {}, settings[i]), Style()) for i, prompt in enumerate(prompts)
@@ -51,11 +52,11 @@ def test_each_request_equals_its_solo_run_and_all_memory_comes_back(llama, hybri
                 aborted.append(choose.choice(present))
                 engine.abort(aborted[-1].request)
             finished += engine.step()
-            held = [block for tree in scheduler.running.values() for block in tree.blocks]
-            assert sorted(held + blocks.free_blocks) == before[0]
+            held = Counter(block for tree in scheduler.running.values() for block in tree.blocks)
+            assert held == blocks.pool.users and len(held) + blocks.pool.available == capacity
         engine.drain()
         assert set(finished) == set(requests) - {sequence.request for sequence in aborted}
-        assert [sorted(pool) for pool in pools] == before
+        assert [sorted(pool) for pool in pools] == before and blocks.pool.available == capacity
         assert driver.totals.preemptions > 0 and driver.totals.drafted > 0
 
     for request, expected in zip(requests, solo, strict=True):

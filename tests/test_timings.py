@@ -11,7 +11,8 @@ from spd.configs.schema import Config, PipelineConfig, SpeculationConfig
 from spd.engine.bench.random_model import llama_config
 from spd.engine.planning import measured_split
 from spd.engine.planning.measured_split import SplitCache, better_split
-from spd.engine.planning.memory import FreeMemory, rank_needs
+from spd.engine.planning.memory import FreeMemory
+from spd.engine.planning.needs import rank_needs
 from spd.engine.planning.plan import make_plan
 from spd.engine.runtime import tuning
 from spd.engine.runtime.pipeline import Pipeline

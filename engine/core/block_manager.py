@@ -1,50 +1,146 @@
-"""Allocates the paged KV cache's blocks and the recurrent states. It tracks their indices, and holds no tensors."""
+"""Allocates the paged KV cache's blocks and the recurrent states. It tracks their indices, and holds no tensors.
 
+It is also the prefix cache. A whole block is *published* under its key once its rows have been verified. They have then
+passed every stage, and no row that is still in flight, stale or not, writes to it.
+"""
+
+from itertools import takewhile
 from math import ceil
 
-from spd.speculation.sampling import Sampler
-from spd.speculation.tree import SpareSlots, Tree
-from spd.stages.packet import CacheSize
+from spd.engine.core.pool import Pool
+from spd.engine.core.prefixes import extend_keys
+from spd.engine.core.saved_states import SavedStates
+from spd.engine.core.window_blocks import WindowBlocks
+from spd.engine.requests.request import Sequence
+from spd.speculation.tree import BlockMarks, SpareSlots, Tree
+from spd.stages.packet import CacheSize, PacketBuilder
 
 
 class BlockManager:
     def __init__(self, size: CacheSize, block_size: int) -> None:
-        self.block_size = block_size
+        self.block_size, self.shares = block_size, size.shares_prefixes
         self.spares = SpareSlots(size.spare_slots(block_size))
-        # Both free lists are stacks. The entry freed last is reused first, so memory pages that were never needed are
-        # never touched. Block 0 and state 0 are reserved for padding, and the spare blocks follow block 0.
-        self.free_blocks = list(reversed(range(1 + size.spare_blocks, size.blocks)))
+        # Block 0 and state 0 are reserved for padding, and the spare blocks follow block 0.
+        self.pool = Pool(range(1 + size.spare_blocks, size.blocks), size.kept_blocks, self._emptied)
         self.free_states = list(reversed(range(1, size.states)))
+        self.saved = SavedStates(size, block_size) if size.saved_states else None
+        self.windows = WindowBlocks(size, block_size) if size.window_blocks else None
+        self._marks: BlockMarks = {}
+        self._computing: dict[bytes, Tree] = {}  # the keys that a prefill is about to publish
+        self._awaited: dict[Sequence, bytes] = {}
 
-    def can_allocate(self, length: int, reserve: int) -> bool:
-        """Whether a state is free, and a sequence of `length` tokens would leave at least `reserve` blocks free."""
-        return bool(self.free_states) and ceil(length / self.block_size) + reserve <= len(self.free_blocks)
+    def should_wait(self, sequence: Sequence) -> bool:
+        """Whether a running sequence is prefilling blocks that this one could share."""
+        if not self._computing:
+            return False
+        if self._awaited.get(sequence) in self._computing:
+            return True
+        keys = self._reusable_keys(sequence)
+        count = next((count for count in range(len(keys), 0, -1) if keys[count - 1] in self._computing), 0)
+        if not count or count <= self._usable(keys, self._found(keys)):
+            return False
+        self._awaited[sequence] = key = keys[count - 1]
+        if self.saved:
+            self.saved.plan(self._computing[key], count)
+        return True
 
-    def allocate(self, tokens: list[int], sampler: Sampler) -> Tree:
-        """Returns a new tree that owns a recurrent state and enough blocks for all of `tokens`."""
-        tree = Tree(tokens, sampler, self.spares, self.block_size, self.free_states.pop())
+    def allocate(self, sequence: Sequence, reserve: int) -> Tree | None:
+        """Returns a tree that owns a recurrent state and has blocks for all of the sequence's tokens.
+
+        Returns None if that would leave fewer than `reserve` blocks available. A state must be free.
+        """
+        pool, windows, keys = self.pool, self.windows, self._reusable_keys(sequence)
+        found = self._found(keys)
+        shared, needed = found[: self._usable(keys, found)], ceil(len(sequence.tokens) / self.block_size)
+        if needed - sum(block in pool.users for block in shared) + reserve > pool.available:
+            return None
+        if windows and min(needed, windows.span) + reserve > windows.unreserved:
+            return None
+        tree = Tree(sequence.tokens, sequence.sampler, self.spares, self.block_size, self.free_states.pop())
+        tree.blocks.extend(shared)
+        tree.marks, tree.cached = self._marks, len(shared) * self.block_size
+        tree.published = tree.cached
+        for block in shared:
+            pool.hold(block)
+        for key in sequence.keys[len(shared) :]:
+            self._computing.setdefault(key, tree)
+        if self.saved:
+            self.saved.begin(tree, keys, len(found))
+        if windows:
+            windows.begin(tree)
         self.extend(tree, tree.root.position)
         return tree
 
     def extend(self, tree: Tree, position: int) -> bool:
-        """Grows the tree's block table to cover `position`. Returns False if the free blocks run out first."""
+        """Grows the tree's block table to cover `position`. Returns False if the blocks run out first."""
         while len(tree.blocks) * self.block_size <= position:
-            if not self.free_blocks:
+            if not self.pool.available or (self.windows and not self.windows.reserve(tree, len(tree.blocks) + 1)):
                 return False
-            tree.blocks.append(self.free_blocks.pop())
+            tree.blocks.append(self.pool.take())
         return True
 
-    def free(self, tree: Tree) -> None:
-        """Returns the tree's blocks, spare slots and state to the free lists.
+    def publish(self, sequence: Sequence, tree: Tree, verified: int) -> None:
+        """Publishes the whole blocks among the tree's first `verified` positions."""
+        keys, count = extend_keys(sequence.keys, sequence.tokens, self.block_size), verified // self.block_size
+        for index in range(tree.published // self.block_size, count):
+            self.pool.publish(tree.blocks[index], keys[index])
+            self._computing.pop(keys[index], None)
+        tree.published = count * self.block_size
+        if self.saved:
+            self.saved.verified(tree, keys, count)
+        if not self._computing:
+            self._awaited.clear()
 
-        They can be reused at once, even if the tree still has rows in flight. Every stage runs packets in order, so the
+    def free(self, sequence: Sequence, tree: Tree) -> None:
+        """Gives back the tree's blocks, spare slots and state. Published blocks stay findable until they are evicted.
+
+        All can be reused at once, even if the tree still has rows in flight. Every stage runs packets in order, so the
         next owner's packets overwrite whatever those rows write.
         """
         tree.drop_drafts()
-        self.free_blocks += reversed(tree.blocks)
+        for key in sequence.keys[tree.published // self.block_size :]:
+            if self._computing.get(key) is tree:
+                del self._computing[key]
+        self._awaited.pop(sequence, None)
+        if sequence.finish_reason == "error":  # A row that overflows may spoil the earlier rows of its chunk.
+            for block in tree.blocks[tree.cached // self.block_size :]:
+                self.pool.forget(block)
+        if self.saved:
+            self.saved.end(tree)
+        if self.windows:
+            self.windows.end(tree)
+        for block in reversed(tree.blocks):  # A prefix's last blocks are evicted first.
+            self.pool.release(block)
         self.free_states.append(tree.state)
 
-    def take_moves(self) -> list[tuple[int, int]]:
-        """Returns and clears the pending KV cache copies, as (spare slot, home slot). The next packet carries them."""
-        moves, self.spares.moves = self.spares.moves, []
-        return moves
+    def add_upkeep(self, builder: PacketBuilder) -> None:
+        """Hands the next packet the copies and the new twins that each stage must apply before it runs the rows."""
+        if self.spares.moves:
+            for move in self.spares.moves:
+                builder.add_move(*move)
+            self.spares.moves.clear()
+        if self.saved:
+            builder.state_copies, self.saved.copies = self.saved.copies, []
+        if self.windows:
+            builder.twins, self.windows.pairs = self.windows.pairs, []
+
+    def _reusable_keys(self, sequence: Sequence) -> list[bytes]:
+        if not self.shares:
+            return []
+        return extend_keys(sequence.keys, sequence.tokens, self.block_size)[: sequence.first_needed // self.block_size]
+
+    def _found(self, keys: list[bytes]) -> list[int]:
+        return list(filter(None, takewhile(bool, map(self.pool.find, keys))))
+
+    def _usable(self, keys: list[bytes], found: list[int]) -> int:
+        """Returns after how many of the `found` blocks a sequence can start, given the saved states and the twins."""
+        for count in range(len(found), 0, -1):
+            has_state = not self.saved or self.saved.pool.find(keys[count - 1])
+            if has_state and (not self.windows or self.windows.can_continue(found, count)):
+                return count
+        return 0
+
+    def _emptied(self, block: int) -> None:
+        self._marks.pop(block, None)
+        if self.windows:
+            self.windows.forget(block)

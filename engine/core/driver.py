@@ -81,6 +81,7 @@ class Driver:
             if self.topology.driver:
                 self.transport.post(0, packet_message(sent.packet))
             self.drafter.sent(sent.rows)
+            self.totals.prefill_tokens += sent.prefill_rows
         prefilling = bool(scheduler.unstarted)
         decoding = len(scheduler.running) > len(scheduler.unstarted)
 
@@ -107,6 +108,8 @@ class Driver:
             readback.fetch()
             self.transport.check()
             gained = verification.commit(self.ticks)
+            if oldest:
+                scheduler.verified(oldest)
 
         if prefilling:
             scheduler.unstarted.difference_update(gained)
@@ -171,7 +174,8 @@ class Driver:
         self.transport.check(thorough=True)
         finished = []
         for sequence in dict.fromkeys(ended):
-            self.scheduler.release(sequence)
+            with self.step:
+                self.scheduler.release(sequence)
             sequence.request.unfinished -= 1
             if not sequence.request.unfinished:
                 finished.append(sequence.request)

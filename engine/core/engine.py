@@ -4,6 +4,7 @@ from collections.abc import Callable, Generator, Iterable
 from contextlib import AbstractContextManager, closing
 
 from spd.engine.core.driver import Driver
+from spd.engine.core.prefixes import grouped
 from spd.engine.requests.request import Request
 from spd.stages.errors import GenerationError
 
@@ -40,6 +41,10 @@ class Engine:
     def prompt_tokens_left(self) -> int:
         """How many tokens the running sequences have yet to prefill."""
         return self._scheduler.unsent_tokens
+
+    def in_order(self, requests: Iterable[Request]) -> Iterable[Request]:
+        """Returns the requests in the order in which they are best added. It reads a bounded way ahead."""
+        return grouped(requests) if self._scheduler.blocks.shares else requests
 
     def add(self, request: Request) -> None:
         request.lossless = self._lossless

@@ -27,6 +27,7 @@ class InFlightPacket:
     packet: Packet
     rows: slice  # the numbers that identify its rows among all rows in flight
     parts: list[SequenceRows]
+    prefill_rows: int = 0
 
 
 def row_numbers(stages: int, max_rows: int) -> int:
@@ -42,7 +43,7 @@ class Scheduler:
     """Serves the oldest sequences first.
 
     When the KV cache runs out, the youngest sequence is pre-empted: it frees its blocks, returns to the front of the
-    waiting queue, and is recomputed later.
+    waiting queue, and later recomputes what the prefix cache has lost by then.
     """
 
     def __init__(self, size: CacheSize, block_size: int, policy: Policy) -> None:
@@ -57,29 +58,34 @@ class Scheduler:
         self._max_rows = policy.max_rows
         self.lookahead = size.lookahead
         self._packets = 0
+        # A review judges a round as a whole, so the text depends on where rounds begin and end. A round is then never
+        # shortened for want of blocks, and a sequence that is resumed sends its root in a round, not in its prefill.
+        self._whole_rounds = policy.review is not None
 
     @property
     def unsent_tokens(self) -> int:
         return sum(map(len, self._prefilling.values()))
 
-    def release(self, sequence: Sequence) -> None:
+    def release(self, sequence: Sequence, in_tick: bool = True) -> None:
         tree = self.running.pop(sequence)
+        if in_tick and tree.finished and tree.finished[0][0] < tree.published:
+            self._policy.flush(tree)
         self.unstarted.discard(sequence)
         self._prefilling.pop(sequence, None)
         self._policy.release(tree)
-        self.blocks.free(tree)
+        self.blocks.free(sequence, tree)
         sequence.tree = None
 
     def abort(self, sequence: Sequence) -> None:
         if sequence in self.running:
-            self.release(sequence)
+            self.release(sequence, in_tick=False)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
     def abort_all(self) -> None:
         self.waiting.clear()
         for sequence in list(self.running):
-            self.release(sequence)
+            self.abort(sequence)
 
     def next_packet(self) -> InFlightPacket | None:
         """Builds the next packet, or returns None if there is nothing to send.
@@ -98,17 +104,36 @@ class Scheduler:
         rows = len(picked) + sum(map(len, prefills.values()))
         for tree, node in policy.grow([*self.running.values()], picked, rows):
             nodes.setdefault(tree, []).append(node)
-        return self._build(nodes, prefills) if nodes or prefills else None
+        if not nodes and not prefills:
+            return None
+        sent = self._build(nodes, prefills)
+        if saved := self.blocks.saved:
+            for tree, chunk in prefills.items():
+                saved.sent(tree, chunk)
+        return sent
+
+    def verified(self, sent: InFlightPacket) -> None:
+        """Publishes the blocks that a packet has completed. Call it once the packet's tokens are committed."""
+        blocks = self.blocks
+        for sequence, tree, prefill, _ in sent.parts:
+            if sequence.tree is tree:
+                length = tree.root.position if tree.decoding else prefill.stop
+                if length >= tree.published + blocks.block_size and blocks.shares:
+                    blocks.publish(sequence, tree, length)
+                if self._whole_rounds and sequence.generated and length == tree.root.position:
+                    tree.decoding = True
 
     def _pick_roots(self) -> list[Tree]:
         """Picks the trees that send their root, the last committed token. Pre-empts if a root finds no free block."""
-        running, prefilling, block_size = self.running, self._prefilling, self.blocks.block_size
-        ready = [tree for sequence, tree in running.items() if not tree.root.row and sequence not in prefilling]
+        running, block_size = self.running, self.blocks.block_size
+        ready = [tree for tree in running.values() if tree.decoding and not tree.root.row]
         picked = self._policy.pick(ready, len(running))
+        ends = {tree: self._deepest(each, tree) for each, tree in running.items()} if self._whole_rounds else None
         preempted = set()
         for tree in picked:
-            while len(tree.blocks) * block_size <= tree.root.position and tree not in preempted:
-                if not self.blocks.extend(tree, tree.root.position):
+            position = ends[tree] if ends else tree.root.position
+            while len(tree.blocks) * block_size <= position and tree not in preempted:
+                if not self.blocks.extend(tree, position):
                     youngest = next(reversed(running))
                     preempted.add(running[youngest])
                     self.release(youngest)
@@ -122,29 +147,45 @@ class Scheduler:
             (alone,) = self.running
             per_stage = ceil(len(alone.tokens) / self._stages)
             room = min(room, max(LEAST_CHUNK, per_stage))
-        chunks = {}
+        chunks, saved, windows = {}, self.blocks.saved, self.blocks.windows
         for sequence, unsent in list(self._prefilling.items()):
             if room:
-                chunks[self.running[sequence]] = chunk = unsent[:room]
-                self._prefilling[sequence] = unsent[room:]
+                tree, chunk = self.running[sequence], unsent[: min(room, windows.most_rows) if windows else room]
+                chunks[tree] = chunk = saved.cut(tree, chunk) if saved else chunk
+                self._prefilling[sequence] = unsent[len(chunk) :]
                 room -= len(chunk)
                 if chunk == unsent:
                     del self._prefilling[sequence]
         return chunks
 
     def _admit(self) -> None:
-        # One free block is reserved per running sequence. Otherwise an admission would soon force a pre-emption.
-        while self.waiting and self.blocks.can_allocate(len(self.waiting[0].tokens), reserve=len(self.running)):
-            sequence = self.waiting.popleft()
-            sequence.tree = self.running[sequence] = self.blocks.allocate(sequence.tokens, sequence.sampler)
-            self._prefilling[sequence] = range(len(sequence.tokens))
+        """Admits sequences in order. One that waits for another's prefill keeps a place, and lets the next ones by."""
+        waiting, blocks, index = self.waiting, self.blocks, 0
+        while index < min(len(waiting), len(blocks.free_states)):
+            sequence = waiting[index]
+            if blocks.should_wait(sequence):
+                index += 1
+                continue
+            # One free block is reserved per running sequence. Otherwise an admission would soon force a pre-emption.
+            if (tree := blocks.allocate(sequence, reserve=len(self.running))) is None:
+                return
+            del waiting[index]
+            sequence.admitted(tree)
+            self.running[sequence] = tree
+            root_waits = self._whole_rounds and sequence.generated > 0
+            if unsent := range(tree.cached, len(sequence.tokens) - root_waits):
+                self._prefilling[sequence] = unsent
+            tree.decoding = not unsent
             if not sequence.has_started:
                 self.unstarted.add(sequence)
 
+    def _deepest(self, sequence: Sequence, tree: Tree) -> int:
+        """Returns the last position that the tree's drafts could need."""
+        return min(sequence.request.max_length, tree.root.position + min(self.lookahead, DEEPEST)) - 1
+
     def _make_room_for_drafts(self, sequence: Sequence, tree: Tree) -> None:
-        blocks = self.blocks
-        wanted = min(sequence.request.max_length, tree.root.position + min(self.lookahead, DEEPEST)) - 1
-        if len(blocks.free_blocks) > len(self.running):
+        blocks, wanted = self.blocks, self._deepest(sequence, tree)
+        if blocks.pool.available > len(self.running):
             blocks.extend(tree, wanted)
         tree.last_position = min(wanted, len(tree.blocks) * blocks.block_size - 1) if tree.decoding else 0
 
@@ -152,9 +193,12 @@ class Scheduler:
         builder, parts = PacketBuilder(), []
         first_row = 1 + self._packets % (self._stages + 2) * self._max_rows
         self._packets += 1
-        if self.blocks.spares.moves:
-            for move in self.blocks.take_moves():
-                builder.add_move(*move)
+        if windows := self.blocks.windows:
+            for tree, chunk in prefills.items():
+                windows.slide(tree, chunk)
+            for tree in nodes:
+                windows.slide(tree, range(tree.root.position, len(tree.blocks) * tree.block_size))
+        self.blocks.add_upkeep(builder)
         add_row = builder.add_row
         for sequence, tree in self.running.items():
             own, prefill = nodes.get(tree), NO_POSITIONS
@@ -174,4 +218,5 @@ class Scheduler:
                     add_row(node.token, node.position, node.spare, tree.tail(node))
                 else:
                     add_row(node.token, node.position, tree.home(node.position))
-        return InFlightPacket(builder.build(), slice(first_row, first_row + builder.size), parts)
+        rows = slice(first_row, first_row + builder.size)
+        return InFlightPacket(builder.build(), rows, parts, sum(map(len, prefills.values())) if prefills else 0)

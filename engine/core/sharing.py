@@ -112,7 +112,7 @@ class SharedEngine:
     def _added(self, requests: Sequence[Request]) -> Iterator[None]:
         try:
             with self.turn:
-                for request in requests:
+                for request in self._engine().in_order(requests):
                     self._engine().add(request)
             yield
         finally:

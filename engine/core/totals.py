@@ -27,6 +27,8 @@ class Totals:
     decode_seconds: float = 0.0
     first_tokens: int = 0
     tokens_so_far: int = 0  # unlike `completion_tokens`, this includes unfinished requests
+    prefill_tokens: int = 0  # the rows that were computed for prompts, and for the text of resumed sequences
+    cached_tokens: int = 0
 
     def add_tick(self, seconds: float, prefilling: bool, decoding: bool, tokens: int) -> None:
         if prefilling:
@@ -41,6 +43,7 @@ class Totals:
             self.failed += 1
             return
         self.prompt_tokens += len(request.prompt)
+        self.cached_tokens += request.cached_tokens
         for sequence in request.sequences:
             self.first_tokens += 1
             self.completion_tokens += sequence.generated

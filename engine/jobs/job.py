@@ -100,7 +100,8 @@ class Job:
         """Answers the remaining lines. With `echo`, each request's first sequence also streams to stdout."""
         self._drop_outdated_errors()
         with Progress("job", self.total, "requests", self._done, shown=not echo) as progress, closing(self._ids):
-            with closing(self._pipeline.engine.run(self._requests(progress), yields_failed=True)) as ticks:
+            engine = self._pipeline.engine
+            with closing(engine.run(engine.in_order(self._requests(progress)), yields_failed=True)) as ticks:
                 for finished in ticks:
                     for request in self._running if echo else ():
                         if stream := request.sequences[0].stream:
@@ -214,6 +215,7 @@ class Job:
                 self._refuse(line, str(error))
                 progress.advance(1)
             else:
+                requests[0].attached_bytes = len(repr(line.metadata))
                 self._running |= dict.fromkeys(requests, (line, self._mark(line, settings), requests))
                 yield from requests
 

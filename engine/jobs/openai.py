@@ -113,7 +113,7 @@ class BatchLine(Line):
             "created": int(time.time()),
             "model": model,
             "choices": choices,
-            "usage": result.usage | {"total_tokens": sum(result.usage.values())},
+            "usage": _usage(**result.usage),
         }
         return self._envelope(200, body, None)
 
@@ -122,6 +122,15 @@ class BatchLine(Line):
         message = f"line {self.line}: {self.error}"
         body = {"error": {"message": message, "type": "invalid_request_error", "param": None, "code": None}}
         return self._envelope(400, body, {"code": "invalid_request", "message": message}) | {"line": self.line}
+
+
+def _usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> dict[str, Any]:
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": cached_tokens},
+    }
 
 
 def _prompts(value: Any) -> list[Prompt]:

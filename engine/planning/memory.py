@@ -1,24 +1,25 @@
-"""Estimates each rank's memory for weights, and sizes the KV cache to fit beside them."""
+"""Sizes the KV caches and the recurrent states to fit beside the weights."""
 
 import gc
 import logging
 import os
+from bisect import bisect_left
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import ceil
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
 
 from spd.configs.schema import Config
+from spd.engine.planning.needs import MemoryNeeds, lookahead, rank_needs
 from spd.engine.planning.plan import Plan
 from spd.speculation.method import Method
 from spd.stages.backends.choice import block_size
-from spd.stages.backends.replay import ring_size
 from spd.stages.errors import InputError
 from spd.stages.packet import CacheSize
-from spd.stages.partition import layer_ranges
 from spd.stages.spec import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,8 @@ log = logging.getLogger(__name__)
 MEMORY_FRACTION = {"cpu": 0.5, "cuda": 0.85}
 MARGIN = 512 << 20  # bytes kept free beyond the measured peak, for packets in transit and for fragmentation
 MAX_BATCH = {"cpu": 64, "cuda": 256}
+# Without `cache.tokens`, the prefix cache grows to this many idle tokens, so that host memory stays flat in a long job.
+KEPT_TOKENS = {"cpu": 1 << 15, "cuda": 1 << 22}
 
 
 @dataclass
@@ -58,49 +61,24 @@ def usable_cores() -> int:
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
-@dataclass
-class MemoryNeeds:
-    """The bytes that one rank needs for its weights, per token of KV cache, and per request of recurrent state."""
+class Room(NamedTuple):
+    """The bytes that one device has for the caches, and what its ranks' caches cost together."""
 
-    weights: int
-    per_token: int
+    free: int
+    per_block: int
+    per_window_block: int  # the part of `per_block` that belongs to sliding-window layers
     per_request: int
 
+    @classmethod
+    def of(cls, free: int, needs: list[MemoryNeeds], block_size: int) -> "Room":
+        per_token, per_window_token = sum(x.per_token for x in needs), sum(x.per_window_token for x in needs)
+        return cls(free, per_token * block_size, per_window_token * block_size, sum(x.per_request for x in needs))
 
-def rank_needs(plan: Plan, method: Method) -> list[MemoryNeeds]:
-    item = getattr(torch, plan.dtype).itemsize
-
-    def of_layers(spec: ModelSpec, layers: range, other_parameters: int, other_caches: int = 0) -> MemoryNeeds:
-        recurrent = sum(layer in spec.delta_layers for layer in layers)
-        state = spec.delta_value_heads * spec.delta_key_dim * spec.delta_value_dim
-        state += ring_size(spec, lookahead(plan, method)) * spec.delta_channels
-        return MemoryNeeds(
-            weights=(sum(map(spec.layer_parameters, layers)) + other_parameters) * item,
-            per_token=(len(layers) - recurrent + other_caches) * 2 * spec.kv_heads * spec.head_dim * item,
-            per_request=recurrent * state * max(item, 4),
-        )
-
-    spec, needs = plan.spec, []
-    for rank, layers in enumerate(layer_ranges(plan.split) + [range(0)] * plan.dedicated_head):
-        is_driver = rank == plan.ranks - 1
-        drafter_parameters = method.stored_parameters if is_driver else 0
-        drafter_caches = method.cached_layers if is_driver else 0
-        # Stage 0 and a drafter with weights need the embedding, and the driver needs the LM head.
-        embeds = rank == 0 or drafter_parameters > 0
-        tables = max(is_driver, embeds) if spec.tied else is_driver + embeds
-        needs.append(of_layers(spec, layers, tables * spec.embedding_parameters + drafter_parameters, drafter_caches))
-    for model in method.models:
-        tables = (2 - model.tied) * model.embedding_parameters
-        whole = of_layers(model, range(model.num_layers), tables)
-        needs[-1].weights += whole.weights
-        needs[-1].per_token += whole.per_token
-        needs[-1].per_request += whole.per_request
-    return needs
-
-
-def lookahead(plan: Plan, method: Method) -> int:
-    """The most positions that a sequence can have sent beyond the last ones that it committed."""
-    return 1 if method.name == "none" else (len(plan.split) + 1) * method.widest
+    def left(self, size: CacheSize) -> int:
+        """Returns the bytes that caches of this size would leave, which are negative if they do not fit."""
+        windowed = (size.window_blocks or size.blocks) * self.per_window_block
+        states = (size.states + size.saved_states) * self.per_request
+        return self.free - size.blocks * (self.per_block - self.per_window_block) - windowed - states
 
 
 def _by_device(memories: list[FreeMemory]) -> dict[str, list[int]]:
@@ -123,7 +101,7 @@ def size_cache(
     block = block_size(plan.kernels)
     keeps_share = not ceiling or config.task == "train"  # training needs memory that the rehearsal does not measure
     fraction = config.cache.memory_fraction or (MEMORY_FRACTION[plan.device] if keeps_share else 1.0)
-    devices = []  # for each device, in bytes: (room for the cache, cost per token, cost per request)
+    rooms = []
     for name, ranks in _by_device(memories).items():
         free = min(memories[rank].free for rank in ranks)
         weights = sum(needs[rank].weights for rank in ranks)
@@ -132,12 +110,10 @@ def size_cache(
                 f"The model does not fit: the weights of rank {', '.join(map(str, ranks))} need "
                 f"{weights / 1e9:.1f} GB, and {name} has {free / 1e9:.1f} GB free. Use more devices, or a 16-bit dtype."
             )
-        per_token = sum(needs[rank].per_token for rank in ranks)
-        per_request = sum(needs[rank].per_request for rank in ranks)
-        devices.append((int(fraction * (free - weights)), per_token, per_request))
+        rooms.append(Room.of(int(fraction * (free - weights)), [needs[rank] for rank in ranks], block))
 
     # The default batch size is capped so that recurrent states take at most half of the cache's memory.
-    fitting = [room // 2 // per_request for room, _, per_request in devices if per_request]
+    fitting = [room.free // 2 // room.per_request for room in rooms if room.per_request]
     max_batch = config.max_batch or max(1, min([MAX_BATCH[plan.device], *fitting]))
     spare_blocks = ceil(method.spare_slots(len(plan.split), plan.max_rows) / block)
     wanted = ceil(config.cache.tokens / block) if config.cache.tokens else max_batch * ceil(plan.spec.context / block)
@@ -151,33 +127,88 @@ def size_cache(
         spare_blocks=spare_blocks,
         max_rows=plan.max_rows,
     )
-    blocks = min(
-        (room - size.states * per_request) // max(1, per_token * block) for room, per_token, per_request in devices
-    )
-    return _limited(config, size, blocks, block, "Lower max_batch or cache.tokens, raise cache.memory_fraction")
+    size = _with_windows(size, plan.spec, rooms, block)
+    if config.cache.prefix:
+        size = _with_prefixes(config, plan, method, size, rooms)
+    return _limited(config, size, rooms, block, "Lower max_batch or cache.tokens, raise cache.memory_fraction")
+
+
+def _with_windows(size: CacheSize, spec: ModelSpec, rooms: list[Room], block_size: int) -> CacheSize:
+    """Gives sliding-window layers their own cache: a window for each sequence, and as much again for prefixes."""
+    windowed, first = replace(size, window=spec.window), 1 + size.spare_blocks
+    span, context = windowed.window_span(block_size), ceil(spec.context / block_size)
+    if not any(room.per_window_block for room in rooms) or span >= context:
+        return size
+    windowed = replace(windowed, window_blocks=min(size.blocks, first + 2 * (size.states - 1) * span))
+    return replace(windowed, blocks=first + (size.states - 1) * context) if _only_windows(rooms) else windowed
+
+
+def _only_windows(rooms: list[Room]) -> bool:
+    """Whether the main cache has no layers, so that its blocks take no memory."""
+    return all(room.per_block == room.per_window_block for room in rooms)
+
+
+def _with_prefixes(config: Config, plan: Plan, method: Method, size: CacheSize, rooms: list[Room]) -> CacheSize:
+    if not method.shares_prefixes:
+        if config.task != "train":
+            log.warning("The drafter of %s reads every row of a prompt, so the prefix cache is off.", method.name)
+        return size
+    block = block_size(plan.kernels)
+    if plan.spec.delta_layers:
+        # Each sequence holds up to two saved states. They get at most a quarter of what the least KV cache leaves.
+        least = (
+            size if config.cache.tokens else _shrunk(size, 1 + size.spare_blocks + ceil(size.context / block), block)
+        )
+        fitting = min(room.left(least) // 4 // room.per_request for room in rooms if room.per_request)
+        if fitting < 1:
+            log.warning("No memory is left to save recurrent states, so the prefix cache is off. Lower max_batch.")
+            return size
+        size = replace(size, saved_states=min(fitting, 2 * size.states + 8))
+    kept = ceil((config.cache.tokens or KEPT_TOKENS[plan.device]) / block)
+    return replace(size, shares_prefixes=True, kept_blocks=kept)
 
 
 def fit_cache(config: Config, plan: Plan, method: Method, ceiling: CacheSize, memories: list[FreeMemory]) -> CacheSize:
     """Lowers `ceiling` to fit the memory that is free after loading, less the measured peaks and a margin."""
     needs = rank_needs(plan, method)
     block = block_size(plan.kernels)
-    fitting = []  # how many blocks fit on each device
+    rooms = []
     for ranks in _by_device(memories).values():
-        room = min(memories[rank].free for rank in ranks) - sum(memories[rank].peak for rank in ranks) - MARGIN
-        fitting.append(room // max(1, block * sum(needs[rank].per_token for rank in ranks)))
+        free = min(memories[rank].free for rank in ranks) - sum(memories[rank].peak for rank in ranks) - MARGIN
+        # The recurrent states were allocated when the ranks loaded.
+        rooms.append(Room.of(free, [needs[rank] for rank in ranks], block)._replace(per_request=0))
     peak = f"The largest packet needs {max(memory.peak for memory in memories) / 1e9:.1f} GB"
     remedy = f"{peak}. Lower max_rows, max_batch, max_context or cache.tokens"
-    size = _limited(config, ceiling, min(fitting), block, remedy)
+    size = _limited(config, ceiling, rooms, block, remedy)
     if config.cache.memory_fraction and size.blocks < ceiling.blocks:
         log.warning("%s, so the cache is smaller than cache.memory_fraction asks: %d tokens.", peak, size.tokens(block))
     return size
 
 
-def _limited(config: Config, size: CacheSize, blocks: int, block_size: int, remedy: str) -> CacheSize:
-    """Caps `size` at `blocks` blocks. If the cache then cannot hold one whole context, the context is shortened."""
-    smaller = replace(size, blocks=min(size.blocks, blocks))
+def _shrunk(size: CacheSize, blocks: int, block_size: int) -> CacheSize:
+    """Caps the main cache at `blocks`. Windowed layers get one span, and half as many as it has beyond one context."""
+    beyond = max(0, blocks - 1 - size.spare_blocks - ceil(size.context / block_size))
+    windowed = 1 + size.spare_blocks + size.window_span(block_size) + beyond // 2
+    return replace(size, blocks=min(size.blocks, blocks), window_blocks=min(size.window_blocks, blocks, windowed))
+
+
+def _limited(config: Config, size: CacheSize, rooms: list[Room], block_size: int, remedy: str) -> CacheSize:
+    """Shrinks `size` until it fits. If the cache then cannot hold one whole context, the context is shortened."""
+
+    def exceeds(candidate: CacheSize) -> bool:
+        return any(room.left(candidate) < 0 for room in rooms)
+
+    smaller = size
+    if exceeds(size):
+        too_many = bisect_left(range(size.blocks + 1), True, key=lambda n: exceeds(_shrunk(size, n, block_size)))
+        smaller = _shrunk(size, too_many - 1, block_size)
     tokens = smaller.tokens(block_size)
-    if tokens < 1 or (config.cache.tokens and blocks < size.blocks):
+    windowed = smaller.window_blocks - 1 - size.spare_blocks
+    if size.window_blocks and windowed < size.window_span(block_size, rows=1):  # The window cannot slide.
+        tokens = windowed * block_size
+    elif size.window_blocks and _only_windows(rooms) and not config.cache.tokens:
+        smaller, tokens = replace(smaller, blocks=size.blocks), size.context
+    if tokens < 1 or (config.cache.tokens and smaller != size):
         raise InputError(
             f"The cache does not fit beside the weights: there is room for {max(0, tokens)} tokens. "
             f"{remedy}, or use more devices."

@@ -102,6 +102,8 @@ def check_settings(config: Config) -> None:
     for name, most in LIMITS.items():
         if isinstance(count := attrgetter(name)(config), int) and count > most:
             raise InputError(f"{name}={count} is past the limit of {most:,}. Lower it.")
+    if not isinstance(config.cache.prefix, bool):
+        raise InputError(f"cache.prefix must be true or false, not {config.cache.prefix!r:.80}.")
     if not config.pipeline.timeout >= 1:
         raise InputError(f"pipeline.timeout must be at least 1 second, not {config.pipeline.timeout}.")
     if config.cache.memory_fraction is not None and not 0 < config.cache.memory_fraction <= 1:

@@ -63,6 +63,7 @@ class Request:
     open_text: Callable[[], TextStream] | None = None  # makes a sequence's stream, if the model has a tokenizer
     lossless: bool = True
     error: str | None = None  # why it failed while it ran
+    attached_bytes: int = 0  # roughly what its owner keeps in memory with it, such as a job line's metadata
     sequences: list["Sequence"] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -71,9 +72,15 @@ class Request:
         self.sequences = [Sequence(self, digest(seed, index)) for index in range(self.settings["n"])]
         self.unfinished = len(self.sequences)
 
+    @property
+    def cached_tokens(self) -> int:
+        """The prompt tokens that were not computed for the first sequence. The prompt counts once, as in `usage`."""
+        return min(self.sequences[0].cached or 0, len(self.prompt))
+
     def result(self) -> Result:
         choices = [sequence.choice() for sequence in self.sequences]
         usage = {"prompt_tokens": len(self.prompt), "completion_tokens": sum(len(c.token_ids) for c in choices)}
+        usage["cached_tokens"] = self.cached_tokens
         counts = ["ticks", "drafted", "accepted"]
         if not self.lossless:
             counts.append("kept_mismatches")
@@ -110,10 +117,22 @@ class Sequence:
         self.kept_mismatches = 0  # the drafts that a lossy method kept although the target chose another token
 
         self.tree: Tree | None = None  # set only while the sequence holds KV cache blocks
+        self.keys: list[bytes] = []  # those of its whole blocks in the prefix cache, as far as they were needed
+        self.cached: int | None = None  # how many tokens the prefix cache had when it was first admitted
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def first_needed(self) -> int:
+        """The first position whose logits are needed. Only those before it may come from the prefix cache."""
+        return len(self.tokens) - 1
+
+    def admitted(self, tree: Tree) -> None:
+        self.tree = tree
+        if self.cached is None:
+            self.cached = tree.cached
 
     def committed(self, tick: int) -> None:
         """Updates the tick count, the text and the finish reason, after a token has been appended to `tokens`."""

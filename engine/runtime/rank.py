@@ -73,7 +73,7 @@ class Rank:
     def resize(self, loop: Worker | Driver, size: CacheSize) -> None:
         self.enter()
         backend = loop.target.backend
-        backend.resize(size.blocks)
+        backend.resize(size.blocks, size.window_blocks)
         if isinstance(loop, Driver):
             loop.scheduler = Scheduler(size, backend.block_size, loop.policy)
 

@@ -25,6 +25,7 @@ def make_report(pipeline: Pipeline, sampling: dict[str, Any]) -> dict[str, Any]:
             "dedicated_head": plan.dedicated_head,
             "transport": pipeline.transport,
         },
+        "cache": {"prefix": pipeline.size.shares_prefixes},
         "speculation": method.settings(),
         "sampling": params.resolve(pipeline.maker.defaults, sampling),
     }

@@ -6,7 +6,8 @@ import torch
 
 from spd.comm.store import Placement, torchrun_place
 from spd.configs.schema import Config, SpeculationConfig
-from spd.engine.planning.memory import rank_needs, size_cache, warn_of_short_context
+from spd.engine.planning.memory import size_cache, warn_of_short_context
+from spd.engine.planning.needs import rank_needs
 from spd.engine.planning.plan import make_plan
 from spd.engine.runtime import tuning
 from spd.engine.runtime.group import transport_kind

@@ -1,6 +1,7 @@
 """A complete small model on the driver's device, which runs over the same sequences as the target."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ class DraftModel:
     def __init__(self, model: Target, size: CacheSize, max_rows: int, feed: Tensor | None = None) -> None:
         """`feed` holds the tokens that were chosen after the last pass, on the device. Only `step` needs it."""
         self.model, self._max_rows, self._feed = model, max_rows, feed
+        size = replace(size, saved_states=0, window_blocks=0)  # Only the target's packets carry their upkeep.
         embedding = model.embedding  # This loads it, which must not happen while a graph is recorded.
         self.stage = Stage(
             model, range(model.spec.num_layers), (), size, lambda ids: embedding.rows(self._resolve(ids))
@@ -44,8 +46,12 @@ class DraftModel:
 
         They include each root, and are at most `max_rows` in all, because any more are run here first.
         """
-        unread = [range(self._first_unread(tree), len(tree.tokens)) for tree in trees]
-        self._held |= {tree: (len(tree.tokens), []) for tree in trees}
+        unread = []
+        for tree in trees:
+            held, drafts = self._held.get(tree) or (self._shared(tree), [])
+            unread.append(range(_first_unread(tree, held, drafts), len(tree.tokens)))
+            tree.mark(self, range(held, len(tree.tokens)))
+            self._held[tree] = len(tree.tokens), []
         while (excess := sum(map(len, unread)) - self._max_rows) > 0:
             builder, room = PacketBuilder(), min(excess, self._max_rows)
             for index, tree in enumerate(trees):
@@ -76,19 +82,18 @@ class DraftModel:
         self._held[tree][1].append(draft)
 
     def release(self, tree: Tree) -> None:
-        self._held.pop(tree, None)
+        if tree in self._held:
+            held, drafts = self._held.pop(tree)
+            tree.mark(self, range(held, _first_unread(tree, held, drafts)))
 
-    def _first_unread(self, tree: Tree) -> int:
-        """Returns the first position that must be run.
+    def _shared(self, tree: Tree) -> int:
+        """Returns how many leading positions another sequence has left in this model's KV cache.
 
-        Accepted drafts are already in the KV cache. The root is always run, because its hidden state is needed.
+        The others are run, even in a shared block, where they write what any other sequence would. A recurrent model
+        has no saved states, and so runs them all.
         """
-        position, drafts = self._held.get(tree, (0, []))
-        for draft, token in zip(drafts, tree.tokens[position:-1], strict=False):
-            if draft != token:
-                break
-            position += 1
-        return min(position, tree.root.position)
+        marks = [] if self.model.spec.delta_layers else tree.cached_marks(self)
+        return [*marks, None].index(None) * tree.block_size
 
     def _resolve(self, tokens: Tensor) -> Tensor:
         """Replaces each negative token, -1 - i, with entry i of `feed`."""
@@ -96,3 +101,15 @@ class DraftModel:
             return tokens
         fed = self._feed[(-1 - tokens).clamp(min=0)].clamp(max=self.model.spec.vocab_size - 1)
         return torch.where(tokens < 0, fed, tokens)
+
+
+def _first_unread(tree: Tree, held: int, drafts: Sequence[int]) -> int:
+    """Returns the first position that must be run, if the KV cache holds `held` committed tokens and then `drafts`.
+
+    Accepted drafts need not be run again. The root always is, because its hidden state is needed.
+    """
+    for draft, token in zip(drafts, tree.tokens[held:-1], strict=False):
+        if draft != token:
+            break
+        held += 1
+    return min(held, tree.root.position)

@@ -28,10 +28,10 @@ class FlexConfig:
 FLEX = Format("spd-flexdraft", 1, FlexConfig, "FlexDraft weights", "flexdraft", Path(__file__).parent / "bundled")
 
 
-def tuned_attention(target: Target, tensors: dict[str, Tensor], layers: int, first_cached: int) -> list[Attention]:
+def tuned_attention(target: Target, tensors: dict[str, Tensor], layers: int, cached: dict[int, int]) -> list[Attention]:
     """Builds the attention of the target's last `layers` layers, with `tensors` replacing the target's weights.
 
-    `first_cached` is the target layer that has index 0 in the KV cache.
+    `cached` maps each of the target's layers to its index in the KV cache.
     """
 
     def replacement(tensor: Tensor) -> Callable[[Tensor, slice], Tensor]:
@@ -41,6 +41,6 @@ def tuned_attention(target: Target, tensors: dict[str, Tensor], layers: int, fir
     changes = {target.prefix + name: replacement(x) for name, x in tensors.items()}
     tuned = Target(target.backend, spec, Overlay(target.weights, changes))
     return [
-        Attention(tuned.under(f"layers.{index}"), index - first_cached, spec.window_of(index))
+        Attention(tuned.under(f"layers.{index}"), cached[index], spec.window_of(index))
         for index in range(spec.num_layers - layers, spec.num_layers)
     ]

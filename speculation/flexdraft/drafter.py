@@ -49,7 +49,7 @@ class FlexDrafter(BlockDrafter, ExtraRowSource):
         self._stage = stage
         self._embedding = target.embedding
         self._norm = target.final_norm
-        self._mixers = tuned_attention(target, tensors, config.layers, target.spec.num_layers - len(stage.mlps))
+        self._mixers = tuned_attention(target, tensors, config.layers, stage.cache_indices)
         self._mlps = stage.mlps[-config.layers :]
         self._mask = tensors["mask"].to(backend.device, backend.activation_dtype)
         self._token_ids = tensors["token_ids"].to(backend.device, torch.int64)

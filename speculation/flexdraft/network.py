@@ -80,7 +80,8 @@ class Network(nn.Module):
         self.block = config.block
         self._norm = target.final_norm
         self._indices = range(spec.num_layers - config.layers, spec.num_layers)
-        self._frozen, self._mixers = (tuned_attention(target, {}, config.layers, self._indices.start) for _ in range(2))
+        cached = {layer: index for index, layer in enumerate(self._indices)}
+        self._frozen, self._mixers = (tuned_attention(target, {}, config.layers, cached) for _ in range(2))
         self._mlps = [
             (Experts if index in spec.expert_layers else Mlp.of_layer)(target.under(f"layers.{index}"))
             for index in self._indices

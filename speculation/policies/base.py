@@ -62,6 +62,9 @@ class Policy:
     def record(self, rows: int, tokens: int, accepted: int) -> None:
         """Records one decoding tick: the rows sent, the tokens committed, and how many of those were drafts."""
 
+    def flush(self, tree: Tree) -> None:
+        """Called before `release` if some of the tree's `finished` rows lie in blocks that stay in the prefix cache."""
+
     def release(self, tree: Tree) -> None:
         """Called when the sequence has finished or is pre-empted."""
         self.drafter.release(tree)

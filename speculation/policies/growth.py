@@ -86,6 +86,10 @@ class Growth(Policy):
             self._costs.record(rows, tokens)
             self._back_off.record(tokens, accepted)
 
+    def flush(self, tree: Tree) -> None:
+        if self._effort is Effort.HEAD:
+            self._own.evaluate([tree], [], Readback())
+
     def release(self, tree: Tree) -> None:
         self._own.release(tree)
 

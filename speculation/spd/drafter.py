@@ -19,6 +19,7 @@ from spd.stages.loading.loader import Target
 from spd.stages.packet import CacheSize, PacketBuilder, as_array
 
 Source = tuple[int, int, int]  # What the head reads for one token: (token, row number, type).
+MOST_BLOCK_ENDS = 2048
 
 
 class SpdDrafter(Drafter):
@@ -30,13 +31,17 @@ class SpdDrafter(Drafter):
         self.taps = stored.config.anchors[1:]
         # The feature buffer has a row for each row number, and then one row per sequence. The latter keeps the
         # sequence's newest finished token, which the next token needs as its parent.
-        self.head = Head(stored, target, size, row_numbers + size.states)
-        self._kept_rows = row_numbers
+        # Last come rows for the tokens that end a block, since a sequence may start after it. Blocks share these rows
+        # by their number, and `_block_ends` says whose token each one has.
+        self._block_ends = [0] * min(size.blocks, MOST_BLOCK_ENDS) if size.shares_prefixes else []
+        self._kept_rows, self._end_rows = row_numbers, row_numbers + size.states
+        self.head = Head(stored, target, size, self._end_rows + len(self._block_ends))
         # The type of each row, indexed by row number. Row 0 stands for any row that has not been sent.
         self._types = [0] * row_numbers
         self._vocab_size = target.spec.vocab_size
         # For each tree, the position after the last row that `rest` discarded. The head has no KV entries for such
-        # rows, so it treats the sequence as if it began at this position.
+        # rows, so it treats the sequence as if it began at this position, and at the start of this position's block.
+        # The mark on a block is the origin under which its entries were written.
         self._origins: dict[Tree, int] = {}
         head, in_flight = self.head, (size.states - 1) * size.lookahead
         source = head.runner.buffers.output
@@ -86,7 +91,9 @@ class SpdDrafter(Drafter):
         kept: list[int] = []
         indices: dict[Node, int] = {}
         for tree, nodes in targets.items():
-            builder.begin_segment(tree.blocks, tree.state, 0)
+            if (origin := self._origins.get(tree)) is None:
+                origin = self._origins[tree] = self._inherited_origin(tree)
+            builder.begin_segment(tree.blocks[origin // tree.block_size :], tree.state, 0)
             parent = self._add_finished(tree, builder, sources, kept)
             self._add_paths(tree, nodes, parent, builder, sources, indices)
         rows = [indices[node] for _, node in wanted]
@@ -99,17 +106,37 @@ class SpdDrafter(Drafter):
     def _set_type(self, rows: slice, value: int) -> None:
         self._types[rows] = [value] * (rows.stop - rows.start)
 
+    def _inherited_origin(self, tree: Tree) -> int:
+        """Returns the origin of the head's entries in the tree's cached prefix, or the prefix's end if it has none."""
+        marks = tree.cached_marks(self)
+        origin = marks[-1] if marks else None
+        return origin if origin is not None and set(marks[origin // tree.block_size :]) == {origin} else tree.cached
+
+    def _parent(self, tree: Tree, position: int, origin: int) -> Source:
+        """Returns the source of the finished token before `position`."""
+        row, is_known = self._kept_rows + tree.state, position > origin
+        if is_known and position == tree.cached:
+            block = tree.blocks[position // tree.block_size - 1]
+            place = block % len(self._block_ends)
+            row, is_known = self._end_rows + place, self._block_ends[place] == block
+        return tree.tokens[position - 1], row, len(self.taps) if is_known else -1
+
     def _add_finished(self, tree: Tree, builder: PacketBuilder, sources: list[int], kept: list[int]) -> Source:
         """Adds the tree's finished rows, and consumes them. Returns the source of the root's parent."""
-        origin, deepest = self._origins.get(tree, 0), len(self.taps)
+        origin, deepest, size = self._origins[tree], len(self.taps), tree.block_size
         first = tree.finished[0][0] if tree.finished else tree.root.position
-        parent = tree.tokens[first - 1], self._kept_rows + tree.state, deepest if first > origin else -1
+        parent, shift = self._parent(tree, first, origin), origin % size
         if tree.finished:
             for position, row in tree.finished:
-                builder.add_row(0, position - origin, tree.home(position - origin))
+                builder.add_row(0, position - origin, tree.home(position - shift))
                 own = tree.tokens[position], row, deepest
                 sources += own + parent
                 parent = own
+                if position % size == size - 1 and self._block_ends and not shift:
+                    tree.mark(self, range(position, position + 1), origin)
+                    block = tree.blocks[position // size]
+                    self._block_ends[place := block % len(self._block_ends)] = block
+                    kept += row, self._end_rows + place
             kept += parent[1], self._kept_rows + tree.state
             tree.finished.clear()
         return parent
@@ -124,7 +151,8 @@ class SpdDrafter(Drafter):
         indices: dict[Node, int],
     ) -> None:
         """Adds a row for each of the nodes and their ancestors, parents first, and notes its index in `indices`."""
-        origin, types = self._origins.get(tree, 0), self._types
+        origin, types = self._origins[tree], self._types
+        shift = origin % tree.block_size
         added: dict[Node | None, tuple[Source, tuple[int, ...]]] = {None: (before_root, ())}  # (source, tail)
         pending = nodes[::-1]
         while pending:
@@ -133,11 +161,11 @@ class SpdDrafter(Drafter):
                 pending += node, cast(Node, node.parent)
             elif node not in added:
                 parent, tail = added[node.parent]
-                position, own = node.position - origin, (node.token, node.row, types[node.row])
+                own = node.token, node.row, types[node.row]
                 if node.spare:
                     tail += (node.spare,)
                 added[node], indices[node] = (own, tail), builder.size
-                builder.add_row(0, position, node.spare or tree.home(position), tail)
+                builder.add_row(0, node.position - origin, node.spare or tree.home(node.position - shift), tail)
                 sources += own + parent
 
     def _receive(self, wanted: Wanted, results: NDArray[Any]) -> None:

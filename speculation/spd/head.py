@@ -10,7 +10,7 @@ from torch import Tensor
 
 from spd.speculation.spd.checkpoint import StoredHead
 from spd.speculation.training.corpus import FEATURE_EPS
-from spd.stages.backends.interface import Shapes, View
+from spd.stages.backends.interface import BLOCK_SIZE, Shapes, View
 from spd.stages.backends.runner import Runner
 from spd.stages.layers.dense import Attention, Mlp
 from spd.stages.loading.loader import Loader, Target
@@ -52,8 +52,10 @@ class Head:
 
     def _shapes(self, rows: int) -> Shapes:
         # "sources" holds (token, row number, type) for each row and then for its parent. Type -1 means no parent.
-        # "kept" holds pairs of row numbers. After the pass, the first one's features are copied to the second.
-        return {"sources": (6 * rows,), "wanted": (rows,), "kept": (2 * min(rows, self._sequences),)}
+        # "kept" holds pairs of row numbers. After the pass, the first one's features are copied to the second. A
+        # sequence has a pair for its last finished row, and one for each block that its finished rows complete.
+        pairs = 2 * min(rows, self._sequences) + rows // BLOCK_SIZE
+        return {"sources": (6 * rows,), "wanted": (rows,), "kept": (2 * pairs,)}
 
     def _aggregate(self, sources: Tensor) -> Tensor:
         tokens, rows, types = (sources[:, :1] if self._by_type else sources).unbind(-1)

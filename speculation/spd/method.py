@@ -103,6 +103,10 @@ class SpdMethod(Method):
         return self.head.config.anchors[1:] if self.head else ()
 
     @property
+    def shares_prefixes(self) -> bool:
+        return True
+
+    @property
     def trained_split(self) -> list[int] | None:
         return self.head.config.split if self.head else None
 

@@ -116,6 +116,7 @@ class Cache(ABC):
     """The KV cache of some layers, addressed by slot."""
 
     views_move = False  # whether `View.move` exists, which makes the moves part of a graph
+    is_windowed = False  # whether it is the sliding-window layers' own cache, which has a limit of its own
 
     @abstractmethod
     def view(self, packet: Packet) -> View: ...
@@ -176,6 +177,10 @@ class RecurrentCache(ABC):
         """Marks the packet as run, and returns the arrays that `mix` reads. Call it exactly once per packet."""
 
     @abstractmethod
+    def copy(self, source: int, target: int) -> None:
+        """Makes state `target` a copy of state `source`, with its ring, in every layer."""
+
+    @abstractmethod
     def mix(self, layer: DeltaLayer, projected: Tensor, inputs: dict[str, Tensor]) -> Tensor:
         """Applies the convolution, the recurrence, the norm and the output gate.
 
@@ -204,6 +209,7 @@ class Backend(ABC):
     block_size: int
     recorder: Recorder | None = None
     block_limit = sys.maxsize  # an upper limit on the blocks of each KV cache, whatever size it was created with
+    window_block_limit = sys.maxsize  # the same for a cache that `is_windowed`
 
     def __init__(self) -> None:
         self.downloads = Downloads()
@@ -236,12 +242,12 @@ class Backend(ABC):
     @abstractmethod
     def sampler(self) -> SamplerKernels: ...
 
-    def resize(self, blocks: int) -> None:
-        """Reallocates every KV cache, empty, with at most `blocks` blocks.
+    def resize(self, blocks: int, window_blocks: int = 0) -> None:
+        """Reallocates every KV cache, empty, with at most `blocks` blocks, or `window_blocks` if it `is_windowed`.
 
         The graphs hold the old caches' addresses, so they are recorded again.
         """
-        self.block_limit = blocks
+        self.block_limit, self.window_block_limit = blocks, window_blocks
         computations = list(self.computations)
         for each in computations:
             each.forget()

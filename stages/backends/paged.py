@@ -16,6 +16,7 @@ class PagedCache(Cache):
     def allocate(self) -> None:
         """Allocates as many blocks as the backend's `block_limit` allows. The previous contents are lost."""
         backend, spec = self.backend, self.spec
-        slots = min(self._most_blocks, backend.block_limit) * backend.block_size
+        limit = backend.window_block_limit if self.is_windowed else backend.block_limit
+        slots = min(self._most_blocks, limit) * backend.block_size
         self.entries = backend.zeros(self._layer_count, 2, slots, spec.kv_heads, spec.head_dim, dtype=backend.dtype)
         self.layers = [tuple(layer) for layer in self.entries]  # keys and values: [slots, kv heads, dim]

@@ -24,13 +24,18 @@ class Replay(NamedTuple):
 
 class SettledPositions:
     def __init__(self, size: CacheSize) -> None:
-        self._settled, self._lookahead = [0] * size.states, size.lookahead
+        self._settled, self._lookahead = [0] * (size.states + size.saved_states), size.lookahead
+
+    def copy(self, source: int, target: int) -> None:
+        self._settled[target] = self._settled[source]
 
     def advance(self, packet: Packet) -> list[Replay]:
         replays = []
         for first, count, state, committed in packet.segments.tolist():
             start = int(packet.rows[first, POSITION])
-            settled = self._settled[state] if start else 0  # position 0 starts a new sequence
+            # A count beyond `start` is the state's previous owner's. Either the sequence is new, or it was aborted and
+            # this stage has skipped its earlier rows.
+            settled = min(self._settled[state], start)
             end = start + count
             assert committed >= end or end - settled <= self._lookahead, "drafts ran further ahead than the ring allows"
             self._settled[state] = min(committed, end)

@@ -138,6 +138,9 @@ class NoStates(RecurrentCache):
         self.positions.advance(packet)
         return {}
 
+    def copy(self, source: int, target: int) -> None:
+        self.positions.copy(source, target)
+
     def mix(self, layer: DeltaLayer, projected: Tensor, inputs: dict[str, Tensor]) -> Tensor:
         return projected[:, : self.width]
 

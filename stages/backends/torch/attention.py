@@ -64,7 +64,8 @@ class MaskedReach:
     slots: Tensor  # [batch, keys]
     visible: Tensor  # [batch, rows, keys]
     distance: Tensor  # [batch, rows, keys]: the row's horizon minus the key's position
-    _masks: dict[int, Tensor] = field(default_factory=dict)  # the attention masks built so far, by window size
+    least_horizon: int = 0  # No row's horizon is lower, and the keys up to here stand in the order of their positions.
+    _reads: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # the slots and the mask, by window size
 
     @classmethod
     def of_segment(cls, cache: SdpaCache, packet: Packet, rows: Ints) -> "MaskedReach":
@@ -86,21 +87,33 @@ class MaskedReach:
             owned = backend.upload(owners) == torch.arange(len(rows), device=backend.device)[:, None]
             visible = torch.cat([visible, owned], 1)
         distance = backend.upload(horizons)[:, None] - key_positions
-        return cls(slots[None], visible[None], distance[None])
+        return cls(slots[None], visible[None], distance[None], int(at_home.min()) - 1)
 
     def attend(self, cache: SdpaCache, layer: AttentionLayer, q: Tensor) -> Tensor:
         """Attends over the slots. Both q and the result are [batch, rows, heads, dim]."""
         batch, rows, heads, dim = q.shape
         group = heads // cache.spec.kv_heads
-        if layer.window not in self._masks:
-            mask = self.visible & (self.distance < layer.window) if layer.window else self.visible
-            self._masks[layer.window] = mask[:, None].repeat(1, 1, group, 1)
+        if layer.window not in self._reads:
+            slots, mask = self._within(layer.window) if layer.window else (self.slots, self.visible)
+            self._reads[layer.window] = slots, mask[:, None].repeat(1, 1, group, 1)
+        slots, mask = self._reads[layer.window]
         # The query heads that share a KV head are treated as extra rows, so the keys need not be repeated.
         q = q.transpose(1, 2).reshape(batch, -1, group * rows, dim)
-        keys, values = (x[self.slots].transpose(1, 2) for x in cache.layers[layer.index])
+        keys, values = (x[slots].transpose(1, 2) for x in cache.layers[layer.index])
         with sdpa_kernel(WITHOUT_CUDNN) if q.is_cuda else nullcontext():
-            y = F.scaled_dot_product_attention(q, keys, values, self._masks[layer.window])
+            y = F.scaled_dot_product_attention(q, keys, values, mask)
         return y.reshape(batch, heads, rows, dim).transpose(1, 2)
+
+    def _within(self, window: int) -> tuple[Tensor, Tensor]:
+        """Returns the slots and the mask for a sliding window.
+
+        A block before the window may be another request's by now, and even a masked NaN would make SDPA's result NaN.
+        So a slot that no row sees is replaced by one that a row does see.
+        """
+        first = max(0, self.least_horizon + 1 - window)
+        slots, mask = self.slots[:, first:], (self.visible & (self.distance < window))[..., first:]
+        seen = mask.any(1)
+        return slots.where(seen, slots.gather(1, seen.int().argmax(1, keepdim=True))), mask
 
 
 class PagedView(View):

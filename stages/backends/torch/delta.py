@@ -51,9 +51,10 @@ class TorchRecurrentCache(RecurrentCache):
         self._long: list[Replay] = []
         heads = spec.delta_value_heads
         width = spec.delta_channels + 2 * heads
-        self._rings = backend.zeros(layers, size.states * self._ring_size, width, dtype=backend.activation_dtype)
+        count = size.states + size.saved_states
+        self._rings = backend.zeros(layers, count * self._ring_size, width, dtype=backend.activation_dtype)
         state = (heads, spec.delta_key_dim, spec.delta_value_dim)
-        self._states = backend.zeros(layers, size.states, *state, dtype=backend.precise_dtype)
+        self._states = backend.zeros(layers, count, *state, dtype=backend.precise_dtype)
         self.fused: Callable[..., Any] | None = None
         if backend.device.type == "cuda" and backend.dtype.itemsize == 2 and find_spec("fla"):
             from fla.ops.gated_delta_rule import chunk_gated_delta_rule
@@ -84,6 +85,11 @@ class TorchRecurrentCache(RecurrentCache):
         segments = np.array(short or [(0, 0, 0, 0)])
         # delta_steps carries the number of steps as its length. Its values are never read.
         return {"delta_rows": rows, "delta_segments": segments, "delta_steps": np.zeros(steps, np.int64)}
+
+    def copy(self, source: int, target: int) -> None:
+        self._settled.copy(source, target)
+        for each in (self._states, self._rings.unflatten(1, (-1, self._ring_size))):
+            each[:, target] = each[:, source]
 
     def mix(self, layer: DeltaLayer, projected: Tensor, inputs: dict[str, Tensor]) -> Tensor:
         ring = self._rings[layer.number]

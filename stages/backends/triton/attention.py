@@ -149,8 +149,9 @@ def attend(
         skipped = _tiles_before(low + 1 - TILE, first, stride, TILE, SPAN)
         for tile in range(skipped, _tiles_before(high, first, stride, TILE, SPAN)):
             positions = first + tile // (SPAN // TILE) * stride + tile % (SPAN // TILE) * TILE + tl.arange(0, TILE)
-            slots = _slots(table, tail, tail_position, positions, positions < high)
-            places, stored = (slots * KV_HEADS + kv_head)[:, None] * DIM + d, (positions < high)[:, None] & (d < DIM)
+            exists = (positions >= low) & (positions < high)  # A block before the window may be another request's.
+            slots = _slots(table, tail, tail_position, positions, exists)
+            places, stored = (slots * KV_HEADS + kv_head)[:, None] * DIM + d, exists[:, None] & (d < DIM)
             scores = tl.dot(query, tl.trans(tl.load(keys + places, stored, 0.0)), input_precision="ieee") * scale
             # A tile that a query does not see at all leaves its three sums exactly as they were.
             visible = (positions[None, :] >= lows[:, None]) & (positions[None, :] < highs[:, None])

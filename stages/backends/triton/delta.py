@@ -1,5 +1,7 @@
 """Recurrent states for the Triton kernels. Every packet, even a prefill chunk, can run in a CUDA graph."""
 
+from math import ceil, prod
+
 import numpy as np
 import torch
 import triton
@@ -16,6 +18,11 @@ SEGMENTS_AT_ONCE = 16  # The most segments that run in parallel. Each one alread
 ELEMENTS = 1024  # the number of elements that one program handles
 
 
+def _aligned_layers(backend: Backend, layers: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Returns zeros, [layers, *shape], in which each layer starts at a multiple of 16 bytes, as the kernels need."""
+    return backend.zeros(layers, 16 * ceil(prod(shape) / 16), dtype=dtype)[:, : prod(shape)].unflatten(1, shape)
+
+
 class TritonRecurrentCache(RecurrentCache):
     """Holds the states and rings, and launches the kernels of `recurrence.py`, which defines raw rows and steps."""
 
@@ -27,11 +34,12 @@ class TritonRecurrentCache(RecurrentCache):
         self._vectors = per_program(self._padded, ELEMENTS)
         self._ring_size = ring_size(spec, size.lookahead)
         self._width = spec.delta_channels + 2 * spec.delta_value_heads
-        ring = size.states * self._ring_size, self._width
-        states = size.states, spec.delta_value_heads, spec.delta_value_dim, spec.delta_key_dim
-        self._raw_rings = [backend.zeros(*ring, dtype=backend.dtype) for _ in range(layers)]
-        self._step_rings = [backend.zeros(*ring, dtype=backend.dtype) for _ in range(layers)]
-        self._states = [backend.zeros(*states, dtype=torch.float32) for _ in range(layers)]
+        count = size.states + size.saved_states
+        rings = _aligned_layers(backend, 2 * layers, (count, self._ring_size, self._width), backend.dtype)
+        self._raw_rings, self._step_rings = rings[:layers].unbind(), rings[layers:].unbind()
+        state = spec.delta_value_heads, spec.delta_value_dim, spec.delta_key_dim
+        states = _aligned_layers(backend, layers, (count, *state), torch.float32)
+        self._states, self._all_layers = states.unbind(), (rings, states)
 
     def shapes(self, rows: int) -> Shapes:
         return {"delta_counts": (2,), "delta_replays": (rows, len(Replay._fields)), "delta_segments": (rows,)}
@@ -43,6 +51,11 @@ class TritonRecurrentCache(RecurrentCache):
             "delta_replays": np.array(replays),
             "delta_segments": np.repeat(np.arange(len(replays)), packet.segments[:, 1]),
         }
+
+    def copy(self, source: int, target: int) -> None:
+        self._settled.copy(source, target)
+        for each in self._all_layers:
+            each[:, target] = each[:, source]
 
     def mix(self, layer: DeltaLayer, projected: Tensor, inputs: dict[str, Tensor]) -> Tensor:
         projected = aligned(projected)

@@ -1,0 +1,87 @@
+"""Allocates the KV cache of sliding-window layers, in which a sequence holds only the blocks that its window reaches.
+
+A block of the main cache has a *twin* in that cache while it is needed. `stages/windows.py` is the stages' side.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import ceil
+
+from spd.engine.core.pool import Pool
+from spd.speculation.tree import Tree
+from spd.stages.packet import CacheSize
+
+
+@dataclass
+class Window:
+    first: int  # the index in the block table of the first block whose twin is held
+    twins: deque[int]
+    kept: int  # The twins of this many leading blocks stay findable after the window has left them.
+    reserved: int = 0
+
+
+class WindowBlocks:
+    """Each sequence reserves the most twins that it can hold at once, so one is always available when it is needed."""
+
+    def __init__(self, size: CacheSize, block_size: int) -> None:
+        self.pool = Pool(range(1 + size.spare_blocks, size.window_blocks), size.kept_blocks)  # keyed by main block
+        self.unreserved = self.pool.available
+        self.pairs: list[tuple[int, int]] = []  # (main block, its new twin), for the next packet to carry
+        self.span = min(size.window_span(block_size), self.unreserved)
+        # A prefill chunk must fit beside the window, unless the span holds a whole context.
+        is_ample = self.span * block_size >= size.context
+        self.most_rows = size.max_rows if is_ample else (self.span - 1 - ceil(size.window / block_size)) * block_size
+        self._window, self._block_size, self._shares = size.window, block_size, size.shares_prefixes
+        self._windows: dict[Tree, Window] = {}
+
+    def can_continue(self, blocks: Sequence[int], count: int) -> bool:
+        """Whether the twins are still there that a sequence needs if it starts after the first `count` of `blocks`."""
+        return all(map(self.pool.find, reversed(blocks[self._first_needed(count) : count])))
+
+    def begin(self, tree: Tree) -> None:
+        """Holds the twins at the end of the tree's cached prefix, which is all of its block table so far."""
+        first = self._first_needed(len(tree.blocks))
+        twins = deque(filter(None, map(self.pool.find, tree.blocks[first:])))
+        for twin in twins:
+            self.pool.hold(twin)
+        self._windows[tree] = Window(first, twins, len(tree.tokens) // self._block_size if self._shares else 0)
+
+    def reserve(self, tree: Tree, blocks: int) -> bool:
+        """Reserves for a block table of this length. Returns False if there is no room."""
+        window = self._windows[tree]
+        more = min(blocks, self.span) - window.reserved
+        if more > self.unreserved:
+            return False
+        window.reserved += more
+        self.unreserved -= more
+        return True
+
+    def slide(self, tree: Tree, positions: range) -> None:
+        """Moves the window on, for a packet whose rows lie within `positions`."""
+        window, pool = self._windows[tree], self.pool
+        for _ in range(window.first, self._first_needed(positions.start // self._block_size)):
+            twin = window.twins.popleft()
+            if window.first >= window.kept:  # Other requests branch off within a prompt, and not within an answer.
+                pool.forget(twin)
+            pool.release(twin)
+            window.first += 1
+        for block in tree.blocks[window.first + len(window.twins) : ceil(positions.stop / self._block_size)]:
+            window.twins.append(twin := pool.take())
+            pool.publish(twin, block)
+            self.pairs.append((block, twin))
+
+    def end(self, tree: Tree) -> None:
+        window = self._windows.pop(tree)
+        self.unreserved += window.reserved
+        for twin in reversed(window.twins):
+            self.pool.release(twin)
+
+    def forget(self, block: int) -> None:
+        """Gives up the twin of a main block that has been emptied."""
+        if twin := self.pool.find(block):
+            self.pool.forget(twin)
+
+    def _first_needed(self, block: int) -> int:
+        """Returns the index of the first block that the rows of block number `block` attend to."""
+        return max(0, block * self._block_size + 1 - self._window) // self._block_size

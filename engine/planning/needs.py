@@ -1,0 +1,59 @@
+"""Estimates the memory that each rank needs for its weights, and for each token and request in its caches."""
+
+from dataclasses import dataclass
+
+import torch
+
+from spd.engine.planning.plan import Plan
+from spd.speculation.method import Method
+from spd.stages.backends.replay import ring_size
+from spd.stages.partition import layer_ranges
+from spd.stages.spec import ModelSpec
+
+
+@dataclass
+class MemoryNeeds:
+    """The bytes that one rank needs for its weights, per token of KV cache, and per request of recurrent state."""
+
+    weights: int
+    per_token: int
+    per_request: int
+    per_window_token: int = 0  # the part of `per_token` that belongs to the target's sliding-window layers
+
+
+def rank_needs(plan: Plan, method: Method) -> list[MemoryNeeds]:
+    item = getattr(torch, plan.dtype).itemsize
+
+    def of_layers(spec: ModelSpec, layers: range, other_parameters: int, other_caches: int = 0) -> MemoryNeeds:
+        recurrent = sum(layer in spec.delta_layers for layer in layers)
+        state = spec.delta_value_heads * spec.delta_key_dim * spec.delta_value_dim
+        state += ring_size(spec, lookahead(plan, method)) * spec.delta_channels
+        entry = 2 * spec.kv_heads * spec.head_dim * item
+        return MemoryNeeds(
+            weights=(sum(map(spec.layer_parameters, layers)) + other_parameters) * item,
+            per_token=(len(layers) - recurrent + other_caches) * entry,
+            per_request=recurrent * state * max(item, 4),
+            per_window_token=sum(spec.window_of(layer) > 0 for layer in layers) * entry,
+        )
+
+    spec, needs = plan.spec, []
+    for rank, layers in enumerate(layer_ranges(plan.split) + [range(0)] * plan.dedicated_head):
+        is_driver = rank == plan.ranks - 1
+        drafter_parameters = method.stored_parameters if is_driver else 0
+        drafter_caches = method.cached_layers if is_driver else 0
+        # Stage 0 and a drafter with weights need the embedding, and the driver needs the LM head.
+        embeds = rank == 0 or drafter_parameters > 0
+        tables = max(is_driver, embeds) if spec.tied else is_driver + embeds
+        needs.append(of_layers(spec, layers, tables * spec.embedding_parameters + drafter_parameters, drafter_caches))
+    for model in method.models:
+        tables = (2 - model.tied) * model.embedding_parameters
+        whole = of_layers(model, range(model.num_layers), tables)
+        needs[-1].weights += whole.weights
+        needs[-1].per_token += whole.per_token
+        needs[-1].per_request += whole.per_request
+    return needs
+
+
+def lookahead(plan: Plan, method: Method) -> int:
+    """The most positions that a sequence can have sent beyond the last ones that it committed."""
+    return 1 if method.name == "none" else (len(plan.split) + 1) * method.widest
