@@ -28,6 +28,7 @@ class SamplingParams:
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
     truncate_prompt_tokens: int | None = None
+    prompt_logprobs: int | None = None  # as `logprobs`, for the prompt's tokens
 
 
 @dataclass
@@ -130,3 +131,6 @@ class Config:
     system_prompt_file: str | None = None
     chat_template: str | None = None
     tokenizer: str | None = None
+    checkpoint_seconds: float = 30.0
+    all_turns: bool = False
+    shard: str | None = None

@@ -172,8 +172,10 @@ class LLM:
         def pieces() -> Generator[str, None, None]:
             style, maker = Style(chat, system_prompt, chat_template_kwargs or {}), self.pipeline.maker
             settings = maker.settings(1, _checked(sampling), {})
-            if settings["n"] > 1 or settings["logprobs"] is not None or maker.tokenizer is None:
-                raise InputError("A stream is one text: n, logprobs and models without a tokenizer need generate().")
+            if not params.is_one_text(settings) or maker.tokenizer is None:
+                raise InputError(
+                    "A stream is one text: n, logprobs, prompt_logprobs and models without a tokenizer need generate()."
+                )
             yield from self._shared.stream(maker.make(1, _as_prompt(prompt), settings, style))
 
         return self._on_every_rank(pieces)

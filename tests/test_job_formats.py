@@ -159,8 +159,8 @@ def test_a_fuzzed_file_gives_only_requests_and_clear_errors(tmp_path):
 @pytest.mark.parametrize(
     "field",
     [
-        {"bad_words": ["a"]}, {"guided_choice": ["a"]}, {"structured_outputs": {"regex": "a"}}, {"prompt_logprobs": 0},
-        {"echo": True}, {"allowed_token_ids": [1]}, {"lora_request": {"a": 1}}, {"max_length": 9}, {"Num-Beams": 2},
+        {"bad_words": ["a"]}, {"guided_choice": ["a"]}, {"structured_outputs": {"regex": "a"}},
+        {"allowed_token_ids": [1]}, {"lora_request": {"a": 1}}, {"max_length": 9}, {"Num-Beams": 2},
         {"generation_config": {"top_k": 1}}, {"parameters": {"top_k": 1}}, {"add_special_tokens": False},
         {"length_penalty": 0},
     ],

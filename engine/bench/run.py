@@ -171,7 +171,7 @@ def _read_sets(config: Config) -> dict[str, list[Line]]:
                 sets[each.stem] = lines
         if bad := next((line for line in lines if line.error), None):
             raise InputError(f"{each}, line {bad.line}: {bad.error}")
-        if several := next((line for line in lines if line.more_prompts), None):
+        if several := next((line for line in lines if line.more_prompts or line.later_turns), None):
             raise InputError(
                 f"{each}, line {several.line} has several prompts. For task=bench, give each its own line."
             )

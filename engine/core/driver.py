@@ -170,12 +170,19 @@ class Driver:
         verification.queue(levels, self.chooser, readback)
         return levels
 
+    def confirm(self) -> None:
+        """Marks what the running sequences have generated so far as safe to save. It raises if a rank has failed."""
+        self.transport.check(thorough=True)
+        for sequence in self.scheduler.running:
+            sequence.confirmed = sequence.progress()
+
     def _retire(self, ended: list[Sequence]) -> list[Request]:
         self.transport.check(thorough=True)
         finished = []
         for sequence in dict.fromkeys(ended):
             with self.step:
                 self.scheduler.release(sequence)
+            sequence.confirmed = sequence.progress()
             sequence.request.unfinished -= 1
             if not sequence.request.unfinished:
                 finished.append(sequence.request)

@@ -48,7 +48,7 @@ class Engine:
 
     def add(self, request: Request) -> None:
         request.lossless = self._lossless
-        self._scheduler.waiting += request.sequences
+        self._scheduler.waiting += (sequence for sequence in request.sequences if not sequence.finish_reason)
 
     def step(self) -> list[Request]:
         """Runs one tick, and returns the requests that it finished."""
@@ -58,6 +58,11 @@ class Engine:
             self._has_failed = True  # a partial tick leaves the ranks permanently out of step
             with self._guard():
                 raise
+
+    def confirm(self) -> None:
+        """Brings each running sequence's `confirmed` up to date. It takes a round trip to the other ranks' store."""
+        with self._guard():
+            self._driver.confirm()
 
     def abort(self, request: Request) -> None:
         """Frees the request's KV cache at once. The request keeps its tokens, and `step` never returns it."""

@@ -29,6 +29,7 @@ class Totals:
     tokens_so_far: int = 0  # unlike `completion_tokens`, this includes unfinished requests
     prefill_tokens: int = 0  # the rows that were computed for prompts, and for the text of resumed sequences
     cached_tokens: int = 0
+    resumed_tokens: int = 0  # of unfinished answers that an earlier run had saved
 
     def add_tick(self, seconds: float, prefilling: bool, decoding: bool, tokens: int) -> None:
         if prefilling:
@@ -38,15 +39,16 @@ class Totals:
         self.tokens_so_far += tokens
 
     def add_request(self, request: Request) -> None:
-        self.requests += 1
+        if request.is_counted:
+            self.requests += 1
+            self.failed += bool(request.error)
         if request.error:
-            self.failed += 1
             return
         self.prompt_tokens += len(request.prompt)
         self.cached_tokens += request.cached_tokens
         for sequence in request.sequences:
-            self.first_tokens += 1
-            self.completion_tokens += sequence.generated
+            self.first_tokens += sequence.has_started
+            self.completion_tokens += sequence.generated - sequence.restored.tokens
             self.ticks += sequence.ticks
             self.drafted += sequence.drafted
             self.accepted += sequence.accepted
@@ -73,6 +75,8 @@ def summary(report: dict[str, Any], first_tokens: int = 0) -> str:
     parts = [f"{report['completion_tokens']} tokens"]
     if report["requests"] != 1 or report["failed"]:
         parts.insert(0, f"{report['requests']} requests ({report['failed']} failed)")
+    if report["resumed_tokens"]:
+        parts[-1] += f" after {report['resumed_tokens']} saved ones"
     if report["resumed"]:
         parts.insert(0, f"{report['resumed']} already done")
     if report["decode_tokens_per_second"]:

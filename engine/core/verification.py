@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from spd.engine.core.scheduler import InFlightPacket, SequenceRows
+from spd.engine.core.scoring import Scoring, logprobs_entry
 from spd.engine.requests.request import Sequence
 from spd.speculation.acceptance import by_ratio
 from spd.speculation.choosing import BEST, LOGPROB, NOT_FINITE, PROBE_LOGPROB, TOKEN, Pick, TokenChooser
@@ -32,6 +33,8 @@ class Verification:
         self._results: list[list[float]] = []  # the columns are those of `TokenChooser`
         self._logprobs: int | None = None  # the most alternatives that any of the sequences asks for
         self._has_proposals = False
+        self._scorings: list[Scoring] = []
+        self._unanswered: list[Sequence] = []  # those whose prompt ends here, and which ask for no tokens
         if sent:
             self._list_rows(sent)
 
@@ -39,15 +42,20 @@ class Verification:
         first, stop = sent.rows.start, sent.rows.stop
         picks, places = self._picks, self._places
         for part in sent.parts:
-            sequence, tree, prefill, _ = part
+            sequence, tree, prefill, first_row = part
             if sequence.tree is not tree:  # it has finished, or was aborted or pre-empted, since these rows were sent
                 continue
+            if prefill and sequence.is_scoring:
+                self._scorings.append(Scoring(sequence, prefill, first_row - first))
             # A node is verified only after its ancestors, so a packet has nodes to verify only if it carries the tree's
             # root. Prefill chunks are kept too, because the drafter needs their rows.
             if not first <= tree.root.row < stop:
                 self._parts += [part] if prefill else []
                 continue
             self._parts.append(part)
+            if len(tree.tokens) == sequence.request.max_length:
+                self._unanswered.append(sequence)
+                continue
             if sequence.logprobs is not None:
                 self._logprobs = max(self._logprobs or 0, sequence.request.settings["logprobs"])
             nodes = [tree.root]
@@ -72,6 +80,8 @@ class Verification:
 
     def queue(self, levels: Tensor, chooser: TokenChooser, readback: Readback) -> None:
         """`levels[-1]` holds the packet's hidden states after the last layer."""
+        for scoring in self._scorings:
+            scoring.queue(levels, chooser, readback)
         if self._picks:
             nodes = list(self._places)
             rule = self._ratio_rule(chooser) if self._has_proposals else None
@@ -98,8 +108,8 @@ class Verification:
         return {tree for tree, i in places if i is not None and self._results[i][TOKEN] not in tree.root.children}
 
     def commit(self, tick: int) -> list[Sequence]:
-        """Appends the verified tokens to their sequences. Returns each sequence once per token, or for a failure."""
-        gained = []
+        """Appends the verified tokens to their sequences. Returns each sequence once per token, or if it ends."""
+        gained = self._commit_scores() if self._scorings or self._unanswered else []
         places, results, drafter = self._places, self._results, self._drafter
         overruled = self._revise() if self._review else ()
         ranked = BEST + 2 * drafter.ranked
@@ -112,7 +122,7 @@ class Verification:
                 result = results[places[root]]
                 token = int(result[TOKEN])
                 if token == NOT_FINITE:
-                    sequence.fail_on_logits()
+                    sequence.fail_on_logits(len(tree.tokens))
                     gained.append(sequence)
                     break
                 tree.finished.append((root.position, root.row))
@@ -127,11 +137,20 @@ class Verification:
                     self.accepted += 1
                     sequence.kept_mismatches += root in overruled
                 if sequence.logprobs is not None:
-                    sequence.logprobs.append(_logprobs_entry(result, sequence.request.settings["logprobs"]))
+                    alternatives = sequence.request.settings["logprobs"]
+                    sequence.logprobs.append(logprobs_entry(token, result[LOGPROB], result, alternatives))
                 sequence.committed(tick)
                 gained.append(sequence)
                 root = tree.root
         return gained
+
+    def _commit_scores(self) -> list[Sequence]:
+        """Returns the sequences that end without a token."""
+        for scoring in self._scorings:
+            scoring.commit()
+        for sequence in self._unanswered:
+            sequence.finish_reason = sequence.finish_reason or "length"
+        return [sequence for sequence, _, _, _ in self._parts if sequence.finish_reason]
 
     def _revise(self) -> set[Node]:
         """Lets the policy's review change the results. Returns the nodes after which it has replaced the token."""
@@ -143,9 +162,3 @@ class Verification:
             if row[TOKEN] != NOT_FINITE:
                 row[TOKEN], row[LOGPROB] = verdicts[node].token, verdicts[node].logprob
         return {node for node, verdict in verdicts.items() if verdict.overruled}
-
-
-def _logprobs_entry(result: list[float], alternatives: int) -> dict[str, Any]:
-    best = result[BEST : BEST + 2 * alternatives]
-    top = [{"token_id": int(token), "logprob": value} for token, value in zip(best[::2], best[1::2], strict=True)]
-    return {"token_id": int(result[TOKEN]), "logprob": result[LOGPROB], "top": top}

@@ -20,8 +20,16 @@ from spd.stages.loading.source import Source
 VERSION = "1"
 TRY_AGAIN = f"{VERSION}-again"  # marks a request that failed while it ran; it matches no line, so a rerun replaces it
 PARTS = ("model, dtype, tokenizer or chat template", "sampling settings or use of cospec", "prompt or chat settings")
-LATER_SETTINGS = ("skip_special_tokens", "include_stop_str_in_output", "truncate_prompt_tokens")
-LATER_LINE_FIELDS = ("more_prompts", "first_release_style", "has_unapplied_field")
+LATER_SETTINGS = ("skip_special_tokens", "include_stop_str_in_output", "truncate_prompt_tokens", "prompt_logprobs")
+LATER_LINE_FIELDS = (
+    "more_prompts",
+    "first_release_style",
+    "has_unapplied_field",
+    "all_turns",
+    "later_turns",
+    "echo",
+    "lists_prompt",
+)
 SAMPLES, SAMPLE_BYTES = 512, 4096
 
 
@@ -60,6 +68,7 @@ def of_result(model: str, settings: dict[str, Any], line: Line, lossy: dict[str,
     """
     given = {name: value for name, value in settings.items() if value != params.RULES[name][0]} | lossy
     style = {name: value for name, value in asdict(line.style).items() if value not in ("auto", None, {})}
+    style |= line.options
     prompt = [line.prompt, *line.more_prompts] if line.more_prompts else line.prompt
     named = given | style | {"prompt": prompt}
     details = "".join(_tag(name) + _hash(value)[:3] for name, value in sorted(named.items()))
@@ -74,14 +83,17 @@ def lacks_details(earlier: str) -> bool:
 def is_first_releases(earlier: str, model: str, settings: dict[str, Any], line: Line, lossy: dict[str, Any]) -> bool:
     """Whether the first release wrote `earlier` for this very line. It ignored some fields that now count."""
     known = {name: value for name, value in settings.items() if name not in LATER_SETTINGS}
-    then = of_result(model, known, replace(line, style=line.first_release_style or line.style), lossy)
+    turns = None if line.has_unapplied_field else line.later_turns
+    then = of_result(
+        model, known, replace(line, style=line.first_release_style or line.style, later_turns=turns), lossy
+    )
     return earlier == then.rpartition("-")[0]
 
 
 def of_error(job: Any, line: Line) -> str:
     """Returns the fingerprint of an error line. It changes with anything that could fix the error."""
     fields = {name: value for name, value in asdict(line).items() if name not in LATER_LINE_FIELDS}
-    return f"{VERSION}-{_hash([job, fields, line.more_prompts] if line.more_prompts else [job, fields])}"
+    return f"{VERSION}-{_hash([job, fields, *filter(None, [line.more_prompts, line.options])])}"
 
 
 def changes(earlier: str, now: str) -> list[str]:
@@ -92,7 +104,7 @@ def changes(earlier: str, now: str) -> list[str]:
         return parts
     old, new = (set(re.findall(".{6}", each[len(PARTS)])) for each in (before, after))
     tags = {entry[:3] for entry in old ^ new}
-    names = [name for name in ("prompt", *STYLE_KEYS, *params.RULES) if _tag(name) in tags]
+    names = [name for name in ("prompt", "all_turns", "echo", *STYLE_KEYS, *params.RULES) if _tag(name) in tags]
     return [f"{name} ({', '.join(names)})" if names and name == parts[-1] != PARTS[0] else name for name in parts]
 
 

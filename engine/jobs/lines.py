@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Container, Iterable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from spd.engine.jobs.records import Record
 from spd.engine.requests import params
 from spd.engine.requests.foreign_fields import UNAPPLIED, is_unapplied
-from spd.engine.requests.prompts import Prompt, Style
-from spd.engine.requests.request import Result
+from spd.engine.requests.prompts import Prompt, RequestMaker, Style
+from spd.engine.requests.request import Request, Result
 from spd.engine.requests.text import Tokenizer
 from spd.stages.errors import InputError, near_miss
 
@@ -19,7 +19,7 @@ STYLE_KEYS = ("chat", "system_prompt", "chat_template_kwargs")
 TEMPLATE_KEYS = (
     "tools", "documents", "continue_final_message", "add_generation_prompt", "reasoning_effort", "chat_template",
 )  # fmt: skip
-KNOWN_KEYS = ("id", *PROMPT_KEYS, *STYLE_KEYS, *TEMPLATE_KEYS, *params.RULES)
+KNOWN_KEYS = ("id", "all_turns", *PROMPT_KEYS, *STYLE_KEYS, *TEMPLATE_KEYS, *params.RULES)
 # Other engines' names for our settings. Carrying them along as metadata would ignore a setting.
 OTHER_NAMES = {
     "max_new_tokens": "max_tokens", "max_completion_tokens": "max_tokens", "max_output_tokens": "max_tokens",
@@ -29,6 +29,7 @@ OTHER_NAMES = {
 }  # fmt: skip
 OUTPUT_KEYS = ("id", "text", "token_ids", "finish_reason", "usage", "stats", "choices", "logprobs", "error",
                "line", "fingerprint", "custom_id")  # fmt: skip
+MOST_TURNS = 1024
 
 
 @dataclass
@@ -47,11 +48,22 @@ class Line:
     # that it would have used, and by which its results are recognised.
     first_release_style: Style | None = None
     has_unapplied_field: bool = False  # The first release answered such a line as if it had none.
+    all_turns: bool = False
+    later_turns: list[str] | None = None  # the questions after the first, if the line has `turns` and all are answered
 
     @property
     def key(self) -> str:
         """The id as a string, so that 7 and "7" count as the same id."""
         return str(self.id)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """What decides the answer besides the prompts, the sampling settings and the style."""
+        return {} if self.later_turns is None else {"all_turns": self.later_turns}
+
+    def resolve(self, maker: RequestMaker, shared: dict[str, Any]) -> dict[str, Any]:
+        """Returns every sampling setting. `shared` has the job's."""
+        return maker.settings(self.id, shared, self.settings)
 
     def read_id(self, value: dict[str, Any], *names: str) -> None:
         given = next((value[name] for name in names if value.get(name) is not None), self.id)
@@ -76,6 +88,7 @@ class Line:
             found = " and ".join(given) or f"none of them, only {list(value)!r:.200}"
             raise InputError(f"A line needs exactly one of {', '.join(PROMPT_KEYS)}. This one has {found}.")
         self.prompt = read_prompt(given[0], value[given[0]])
+        self._read_turns(value)
         self.settings = params.checked({key: value[key] for key in params.RULES if key in value})
         self.read_style(value, STYLE_KEYS)
         if given == ["prompt_token_ids"] and (unused := [key for key in TEMPLATE_KEYS if value.get(key)]):
@@ -83,6 +96,21 @@ class Line:
         first = self.prompt[0] if given == ["messages"] and self.prompt else None
         if value.get("system_prompt") and isinstance(first, dict) and first.get("role") in ("system", "developer"):
             raise InputError("The line has both a system_prompt and a system message. Keep one of them.")
+
+    def _read_turns(self, value: dict[str, Any]) -> None:
+        if (own := value.get("all_turns")) is not None:
+            if not isinstance(own, bool):
+                raise InputError(f"all_turns must be true or false, not {own!r:.80}.")
+            self.all_turns = own
+            self.has_unapplied_field |= own
+        if self.all_turns and (turns := value.get("turns")) is not None:
+            turns = turns if isinstance(turns, list) else [turns]
+            if len(turns) > MOST_TURNS:
+                raise InputError(f"The line has {len(turns):,} turns, and the limit is {MOST_TURNS:,}. Split it.")
+            if bad := [number for number, turn in enumerate(turns, 1) if not isinstance(turn, str) or not turn]:
+                raise InputError(f"Turn {bad[0]} must be a string that is not empty. Mend it, or remove it.")
+            self.later_turns = turns[1:]
+            self.keep_metadata(self.metadata, ["turn_results"])
 
     def read_style(self, value: dict[str, Any], keys: Iterable[str]) -> None:
         """Applies the line's `keys` to the job's style. Template arguments are merged, and the line's win."""
@@ -95,13 +123,27 @@ class Line:
         """Metadata is copied to the output. A key that the output uses itself gets a prefix."""
         self.metadata = {unused_key(key, extra) if key in reserved else key: each for key, each in extra.items()}
 
-    def answer(self, result: Result, model: str, tokenizer: Tokenizer | None) -> dict[str, Any]:
-        choices = [{k: v for k, v in asdict(choice).items() if v is not None} for choice in result.choices]
-        answer = {"id": self.id, **choices[0], "usage": result.usage, "stats": result.stats}
-        return answer | ({"choices": choices} if len(choices) > 1 else {}) | self.metadata
+    def answer(self, turns: list[list[Request]], model: str, tokenizer: Tokenizer | None) -> dict[str, Any]:
+        """`turns` has each turn's finished requests. The top level shows the first turn, with the counts of all."""
+        answer = {"id": self.id} | _fields(turns[0])
+        if self.later_turns is not None:
+            whole = Result.joined([request.result() for turn in turns for request in turn])
+            answer |= {"usage": whole.usage, "stats": whole.stats} | self.turn_results(turns)
+        return answer | self.metadata
+
+    def turn_results(self, turns: list[list[Request]]) -> dict[str, Any]:
+        return {"turn_results": list(map(_fields, turns))}
 
     def refusal(self) -> dict[str, Any]:
         return {"id": self.id, "line": self.line, "error": self.error} | self.metadata
+
+
+def _fields(requests: list[Request]) -> dict[str, Any]:
+    result = Result.joined([request.result() for request in requests])
+    choices = [{k: v for k, v in vars(choice).items() if v is not None} for choice in result.choices]
+    fields = {**choices[0], "usage": result.usage, "stats": result.stats}
+    fields |= {"choices": choices} if len(choices) > 1 else {}
+    return fields | ({"prompt_logprobs": result.prompt_logprobs} if result.prompt_logprobs else {})
 
 
 def unused_key(key: str, taken: Container[str]) -> str:
@@ -140,7 +182,7 @@ def _refuse_setting(key: str, value: Any, line: dict[str, Any]) -> None:
         )
     if plain in UNAPPLIED or plain == "documents":
         return
-    spelt = [known for known in KNOWN_KEYS if known not in ("tools", "documents")]  # "tool" is no misspelling
+    spelt = [known for known in KNOWN_KEYS if known not in ("tools", "documents", "all_turns")]  # "tool" is no typo
     meant = plain if plain in KNOWN_KEYS else OTHER_NAMES.get(plain) or near_miss(plain, spelt)
     if meant is None or (meant in line and plain not in OTHER_NAMES):
         return

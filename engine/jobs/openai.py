@@ -1,23 +1,22 @@
 """Reads requests and writes results in the format of OpenAI's Batch API."""
 
-import codecs
 import time
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from typing import Any
 
 from spd.engine.jobs.lines import OTHER_NAMES, TEMPLATE_KEYS, Line, read_prompt
+from spd.engine.jobs.openai_logprobs import Speller
 from spd.engine.requests import params
 from spd.engine.requests.foreign_fields import UNAPPLIED, is_unapplied
-from spd.engine.requests.prompts import Prompt
-from spd.engine.requests.request import Choice, Result
+from spd.engine.requests.prompts import Prompt, RequestMaker
+from spd.engine.requests.request import Request, Result
 from spd.engine.requests.text import Tokenizer
 from spd.speculation.sampling import digest
 from spd.stages.errors import InputError, near_miss
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 BODY_KEYS = (
-    "messages", "prompt", "max_completion_tokens", "top_logprobs", "chat_template_kwargs", *params.RULES,
+    "messages", "prompt", "max_completion_tokens", "top_logprobs", "chat_template_kwargs", "echo", *params.RULES,
     *(key for key in TEMPLATE_KEYS if key != "tools"),  # tools would need their calls parsed out of the answer
 )  # fmt: skip
 # These are accepted and ignored, because they do not affect the answer.
@@ -39,6 +38,21 @@ def is_batch_line(value: Any) -> bool:
 @dataclass
 class BatchLine(Line):
     url: str = CHAT
+    echo: bool = False
+    lists_prompt: bool = False  # whether prompt_logprobs is asked for by name, and not only through `echo`
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"echo": True} if self.echo else {}
+
+    def resolve(self, maker: RequestMaker, shared: dict[str, Any]) -> dict[str, Any]:
+        settings = maker.settings(self.id, shared, self.settings, self.echo)
+        self.lists_prompt = settings["prompt_logprobs"] is not None
+        if self.echo and settings["logprobs"] is not None:
+            if settings["prompt_logprobs"] not in (None, settings["logprobs"]):
+                raise InputError("With echo, logprobs covers the prompt too. Remove prompt_logprobs, or make it equal.")
+            settings["prompt_logprobs"] = settings["logprobs"]
+        return settings
 
     def read(self, value: dict[str, Any]) -> None:
         self.read_id(value, "custom_id")
@@ -59,7 +73,8 @@ class BatchLine(Line):
             is_known = name in BODY_KEYS or name in LABELS or name in UNAPPLIED
             asks = each or (name in OTHER_NAMES and each is not None)  # such as do_sample: false
             for_chat = name in (*TEMPLATE_KEYS, "chat_template_kwargs") and each and self.url != CHAT
-            if name == other or for_chat or is_unapplied(name, each) or (asks and not is_known):
+            is_foreign = is_unapplied(name, each) and (name, self.url) != ("echo", COMPLETIONS)
+            if name == other or for_chat or is_foreign or (asks and not is_known):
                 meant = None if is_known else near_miss(name, BODY_KEYS)
                 advice = f"Did you mean {meant!r}?" if meant else "Remove it."
                 raise InputError(f"body.{name} is not supported for {self.url}. {advice}")
@@ -76,6 +91,9 @@ class BatchLine(Line):
             raise InputError('top_logprobs needs "logprobs": true.')
         self.settings = params.checked(settings)
         if self.url == COMPLETIONS:
+            if not isinstance(body.get("echo"), bool | None):
+                raise InputError(f"echo must be true or false, not {body['echo']!r:.80}.")
+            self.echo = bool(body.get("echo"))
             self.style = replace(self.style, chat=False, system_prompt=None, chat_template_kwargs={})
         else:
             self.read_style(body, ["chat_template_kwargs"])
@@ -95,25 +113,35 @@ class BatchLine(Line):
             "error": error,
         } | self.metadata
 
-    def answer(self, result: Result, model: str, tokenizer: Tokenizer | None) -> dict[str, Any]:
-        chat = self.url == CHAT
-        choices = [
-            {"index": index}
-            | (
-                {"message": {"role": "assistant", "content": choice.text, "refusal": None}}
-                if chat
-                else {"text": choice.text}
-            )
-            | {"logprobs": _logprobs(choice, chat, tokenizer), "finish_reason": choice.finish_reason}
-            for index, choice in enumerate(result.choices)
-        ]
+    def answer(self, turns: list[list[Request]], model: str, tokenizer: Tokenizer | None) -> dict[str, Any]:
+        chat, (requests,), speller = self.url == CHAT, turns, Speller(tokenizer)
+        results = [request.result() for request in requests]
+        choices: list[dict[str, Any]] = []
+        for prompt, request, result in zip([self.prompt, *self.more_prompts], requests, results, strict=True):
+            echoed = _prompt_text(prompt, request, tokenizer) if self.echo else ""
+            for choice in result.choices:
+                fields: dict[str, Any] = {"index": len(choices)}
+                if chat:
+                    fields["message"] = {"role": "assistant", "content": choice.text, "refusal": None}
+                else:
+                    fields["text"] = echoed + choice.text
+                if choice.logprobs is None:
+                    fields["logprobs"] = None
+                elif self.echo and result.prompt_logprobs:
+                    fields["logprobs"] = speller.echoed(
+                        request.prompt[0], result.prompt_logprobs, echoed, choice.logprobs
+                    )
+                else:
+                    fields["logprobs"] = (speller.chat if chat else speller.completion)(choice.logprobs)
+                fields["finish_reason"] = choice.finish_reason
+                choices.append(fields | ({"prompt_logprobs": result.prompt_logprobs} if self.lists_prompt else {}))
         body = {
             "id": f"{'chatcmpl' if chat else 'cmpl'}-{self._name}",
             "object": "chat.completion" if chat else "text_completion",
             "created": int(time.time()),
             "model": model,
             "choices": choices,
-            "usage": _usage(**result.usage),
+            "usage": _usage(**Result.joined(results).usage),
         }
         return self._envelope(200, body, None)
 
@@ -141,39 +169,7 @@ def _prompts(value: Any) -> list[Prompt]:
     ]
 
 
-def _logprobs(choice: Choice, chat: bool, tokenizer: Tokenizer | None) -> dict[str, Any] | None:
-    if choice.logprobs is None:
-        return None
-
-    def raw(entry: dict[str, Any]) -> bytes | None:
-        return tokenizer.token_bytes(entry["token_id"]) if tokenizer else None
-
-    def text(entry: dict[str, Any]) -> str:
-        if (data := raw(entry)) is None:
-            return f"token_id:{entry['token_id']}"
-        try:
-            return data.decode()
-        except UnicodeDecodeError:  # OpenAI spells part of a character so
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-
-    def spelt(entry: dict[str, Any]) -> dict[str, Any]:
-        data = raw(entry)
-        return {"token": text(entry), "logprob": entry["logprob"], "bytes": None if data is None else list(data)}
-
-    def by_text(entries: list[dict[str, Any]]) -> dict[str, float]:
-        logprobs: dict[str, float] = {}
-        for entry in entries:  # Two tokens may have the same text.
-            logprobs[f"token_id:{entry['token_id']}" if text(entry) in logprobs else text(entry)] = entry["logprob"]
-        return logprobs
-
-    if chat:
-        content = [spelt(entry) | {"top_logprobs": list(map(spelt, entry["top"]))} for entry in choice.logprobs]
-        return {"content": content, "refusal": None}
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    lengths = [len(decoder.decode(raw(entry) or b"")) for entry in choice.logprobs]
-    return {
-        "tokens": list(map(text, choice.logprobs)),
-        "token_logprobs": [entry["logprob"] for entry in choice.logprobs],
-        "top_logprobs": [by_text(entry["top"]) for entry in choice.logprobs],
-        "text_offset": list(accumulate(lengths, initial=0))[:-1],
-    }
+def _prompt_text(prompt: Prompt, request: Request, tokenizer: Tokenizer | None) -> str:
+    if isinstance(prompt, str) and not request.settings["truncate_prompt_tokens"]:
+        return prompt
+    return tokenizer.decode(request.prompt, skip_special=False) if tokenizer else ""

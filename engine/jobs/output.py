@@ -1,4 +1,4 @@
-"""The output file of a job, which is also all that a rerun needs in order to resume."""
+"""The output file of a job, from which a rerun also learns which lines are done."""
 
 import errno
 import fcntl
@@ -31,7 +31,9 @@ class Written(NamedTuple):
 
 
 def _cut(value: dict[str, Any]) -> tuple[int, int]:
-    with suppress(KeyError, TypeError):  # an error line has no usage
+    with suppress(KeyError, TypeError, ValueError, AttributeError):  # an error line has no usage
+        if isinstance(turns := value.get("turn_results"), list):
+            return max(map(_cut, turns))  # the last turn that was cut has the longest prompt
         answer = value["response"]["body"] if "custom_id" in value else value
         usage, choices = answer["usage"], answer.get("choices") or [answer]
         cut = [choice for choice in choices if choice["finish_reason"] == "length"]
@@ -72,7 +74,9 @@ class Output:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._descriptor = self._open_locked(path)
         except BlockingIOError:
-            raise InputError(f"Another job is writing to {path}. Wait for it, or choose another output.") from None
+            raise InputError(
+                f"Another job is writing to {path}. Wait for it, or give each job or shard its own output."
+            ) from None
         except OSError as error:
             raise InputError(f"output={path} cannot be written: {error.strerror}. Choose another path.") from error
         self._whole_bytes = 0
@@ -86,7 +90,7 @@ class Output:
                 # another job's `repair` has just replaced the file
                 if os.fstat(descriptor).st_ino != path.stat().st_ino:
                     raise BlockingIOError
-                _sync_folder(path)
+                sync_folder(path)
         except OSError as error:
             # Some network file systems do not support locks, and the job then runs without one.
             if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
@@ -157,7 +161,7 @@ class Output:
             partial.unlink(missing_ok=True)
         os.close(self._descriptor)
         self._descriptor = descriptor
-        _sync_folder(path)
+        sync_folder(path)
 
     def append(self, value: dict[str, Any]) -> None:
         self._write(encode_line(value))
@@ -187,7 +191,7 @@ class Output:
         )
 
 
-def _sync_folder(path: Path) -> None:
+def sync_folder(path: Path) -> None:
     """Syncs the file's folder, so that a new file's directory entry reaches the disk too."""
     with suppress(OSError):
         descriptor = os.open(path.parent, os.O_RDONLY)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from spd.configs.schema import Config
+from spd.engine.jobs.unfinished import path_beside
 from spd.stages.errors import InputError
 
 # These files are written when the run ends. They are checked at the start, so that a bad path does not waste the run.
@@ -17,9 +18,13 @@ WRITTEN_LAST = {"report", "trace", "bench.plot"}
 def check_paths(config: Config) -> None:
     names = ("input", "prompt_file", "output", "report", "trace", "bench.plot")
     given = {name: Path(path) for name in names if (path := attrgetter(name)(config))}
+    if config.output and config.task == "generate":
+        given["the output's file of unfinished answers"] = path_beside(given["output"])
     for (first, a), (second, b) in combinations(given.items(), 2):
         if a.resolve() == b.resolve() or (a.exists() and b.exists() and a.samefile(b)):
-            raise InputError(f"{first} and {second} are the same file, {a}. Choose another {second}.")
+            raise InputError(
+                f"{first} and {second} are the same file, {a}. Choose another {second if second in names else first}."
+            )
     for name in given.keys() & WRITTEN_LAST:
         path = given[name].resolve()
         folder = next((parent for parent in path.parents if parent.exists()), path)

@@ -44,7 +44,7 @@ RULES: dict[str, tuple[Any, Callable[[Any], bool], str]] = {
     "top_p": (1.0, _number(lambda x: 0 <= x <= 1), "a number from 0 to 1"),
     "min_p": (0.0, _number(lambda x: 0 <= x <= 1), "a number from 0 to 1"),
     "seed": (None, _is_int, "a whole number"),
-    "max_tokens": (None, _whole(1), "a whole number from 1 up"),
+    "max_tokens": (None, _whole(0), "a whole number from 1 up, or 0 to only score the prompt"),
     "min_tokens": (0, _whole(0), "a whole number from 0 up"),
     "ignore_eos": (False, lambda x: isinstance(x, bool), "true or false"),
     "stop": ([], _is_stops, f"a string of 1 to {LONGEST_STOP:,} characters, or a list of up to {MOST_STOPS:,} of them"),
@@ -57,6 +57,7 @@ RULES: dict[str, tuple[Any, Callable[[Any], bool], str]] = {
     "truncate_prompt_tokens": (None, lambda x: _whole(-1)(x) and x != 0, "a whole number from 1 up, or -1"),
     "skip_special_tokens": (True, lambda x: isinstance(x, bool), "true or false"),
     "include_stop_str_in_output": (False, lambda x: isinstance(x, bool), "true or false"),
+    "prompt_logprobs": (None, _whole(0, MOST_LOGPROBS), f"a whole number from 0 to {MOST_LOGPROBS}"),
 }
 
 
@@ -113,3 +114,8 @@ def resolve(model: dict[str, Any], *given: dict[str, Any]) -> dict[str, Any]:
             f"min_tokens ({settings['min_tokens']}) is above max_tokens ({settings['max_tokens']}). Lower it."
         )
     return settings
+
+
+def is_one_text(settings: dict[str, Any]) -> bool:
+    """Whether a stream of text can carry all that these settings ask for."""
+    return settings["n"] == 1 and settings["logprobs"] is None and settings["prompt_logprobs"] is None

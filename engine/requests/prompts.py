@@ -46,23 +46,29 @@ class RequestMaker:
     vocab_size: int
     context: int
 
-    def settings(self, request_id: Any, shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-        """Resolves one request's sampling settings.
+    def settings(
+        self, request_id: Any, shared: dict[str, Any], own: dict[str, Any], echoes: bool = False
+    ) -> dict[str, Any]:
+        """Resolves one request's sampling settings. `echoes` says that its answer will include the prompt.
 
         A request's own seed is used as it is. A shared seed is mixed with the request's id, so that repeated prompts
         give different samples.
         """
         settings = params.resolve(self.defaults, shared, own)
+        if settings["max_tokens"] == 0 and settings["prompt_logprobs"] is None and not echoes:
+            raise InputError("max_tokens must be 1 or more, unless prompt_logprobs asks to score the prompt.")
         if "seed" in shared and "seed" not in own:
             settings["seed"] = digest(shared["seed"], str(request_id))
         return settings
 
-    def make(self, request_id: Any, prompt: Prompt, settings: dict[str, Any], style: Style) -> Request:
-        kept = settings["truncate_prompt_tokens"]
+    def make(
+        self, request_id: Any, prompt: Prompt, settings: dict[str, Any], style: Style, first_sample: int = 0
+    ) -> Request:
+        kept, most = settings["truncate_prompt_tokens"], settings["max_tokens"]
         tokens = self.encode(prompt, style, may_exceed=bool(kept))
         if kept:
-            tokens = tokens[-(max(1, self.context - (settings["max_tokens"] or 1)) if kept < 0 else kept) :]
-        if len(tokens) >= self.context:
+            tokens = tokens[-(max(1, self.context - (1 if most is None else most)) if kept < 0 else kept) :]
+        if len(tokens) + (most != 0) > self.context:
             raise InputError(
                 f"The prompt has {len(tokens)} tokens, which leaves no room in the context of {self.context}. "
                 "Shorten it."
@@ -76,13 +82,22 @@ class RequestMaker:
             raise InputError("stop needs a tokenizer, and this model has none. Use stop_token_ids.")
         self._check_ids("stop_token_ids", settings["stop_token_ids"])
         stop_tokens = frozenset(settings["stop_token_ids"]).union(() if settings["ignore_eos"] else self.eos_tokens)
-        max_length = min(self.context, len(tokens) + (settings["max_tokens"] or self.context))
+        max_length = self.context if most is None else min(self.context, len(tokens) + most)
         if self.tokenizer is None:
-            return Request(request_id, tokens, settings, stop_tokens, max_length)
+            return Request(request_id, tokens, settings, stop_tokens, max_length, first_sample=first_sample)
         if settings["skip_special_tokens"]:  # such a token has no text in which its stop string could be found
             stop_tokens |= {self.tokenizer.special[stop] for stop in settings["stop"] if stop in self.tokenizer.special}
         open_text = self.tokenizer.stream_opener(tokens, settings)
-        return Request(request_id, tokens, settings, stop_tokens, max_length, self.tokenizer.decode, open_text)
+        return Request(
+            request_id,
+            tokens,
+            settings,
+            stop_tokens,
+            max_length,
+            self.tokenizer.decode,
+            open_text,
+            first_sample=first_sample,
+        )
 
     def encode(self, prompt: Prompt, style: Style, may_exceed: bool = False) -> list[int]:
         if not isinstance(prompt, str | list):
@@ -94,8 +109,7 @@ class RequestMaker:
         if self.tokenizer is None:
             raise InputError("This model has no tokenizer, so it cannot read text. Give prompt_token_ids.")
 
-        templated = not isinstance(prompt, str) or style.chat is True
-        templated |= style.chat == "auto" and bool(self.tokenizer.template(style.chat_template_kwargs))
+        templated = not isinstance(prompt, str) or self.is_templated(style)
         if templated:
             text = self.render(prompt, style)
         elif style.system_prompt is not None or style.chat_template_kwargs:
@@ -121,6 +135,12 @@ class RequestMaker:
         if not tokens:
             raise InputError("The prompt has no tokens. Give it some content.")
         return self._check_ids("The tokenised prompt", tokens)
+
+    def is_templated(self, style: Style) -> bool:
+        """Whether a prompt that is plain text becomes a user's message in the chat template."""
+        if style.chat == "auto":
+            return bool(self.tokenizer and self.tokenizer.template(style.chat_template_kwargs))
+        return bool(style.chat)
 
     def render(self, prompt: str | list[Any], style: Style) -> str:
         assert self.tokenizer

@@ -3,11 +3,14 @@
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from operator import add
+from typing import Any, NamedTuple
 
 from spd.engine.requests.detokenizer import TextStream
 from spd.speculation.sampling import Sampler, digest
 from spd.speculation.tree import Tree
+
+COUNTS = ("ticks", "drafted", "accepted", "kept_mismatches")
 
 
 @dataclass
@@ -26,14 +29,16 @@ class Result:
     choices: list[Choice]
     usage: dict[str, int]
     stats: dict[str, int]
+    prompt_logprobs: list[dict[str, Any] | None] | None = None  # The first token has None.
 
     @classmethod
     def joined(cls, results: "list[Result]") -> "Result":
-        """Returns one result with the choices of all, in order, and the sums of their counts."""
+        """Returns one result with the choices of all, the sums of their counts, and the first one's prompt logprobs."""
         first = results[0]
         usage = {name: sum(each.usage[name] for each in results) for name in first.usage}
         stats = {name: sum(each.stats[name] for each in results) for name in first.stats}
-        return cls(first.id, [choice for each in results for choice in each.choices], usage, stats)
+        choices = [choice for each in results for choice in each.choices]
+        return cls(first.id, choices, usage, stats, first.prompt_logprobs)
 
     @property
     def text(self) -> str:
@@ -64,13 +69,18 @@ class Request:
     lossless: bool = True
     error: str | None = None  # why it failed while it ran
     attached_bytes: int = 0  # roughly what its owner keeps in memory with it, such as a job line's metadata
+    first_sample: int = 0  # the number of its first sequence, which is mixed into the seed
+    is_counted: bool = True  # whether the totals count it as a request; a job counts its lines in their place
     sequences: list["Sequence"] = field(init=False)
 
     def __post_init__(self) -> None:
         seed = secrets.randbits(64) if self.settings["seed"] is None else self.settings["seed"]
         self.prompt_set = frozenset(self.prompt if self.settings["repetition_penalty"] != 1 else ())
-        self.sequences = [Sequence(self, digest(seed, index)) for index in range(self.settings["n"])]
+        self.sequences = [Sequence(self, digest(seed, self.first_sample + i)) for i in range(self.settings["n"])]
         self.unfinished = len(self.sequences)
+        self.prompt_logprobs: list[dict[str, Any] | None] | None = None
+        if self.settings["prompt_logprobs"] is not None:
+            self.prompt_logprobs = [None]
 
     @property
     def cached_tokens(self) -> int:
@@ -81,11 +91,19 @@ class Request:
         choices = [sequence.choice() for sequence in self.sequences]
         usage = {"prompt_tokens": len(self.prompt), "completion_tokens": sum(len(c.token_ids) for c in choices)}
         usage["cached_tokens"] = self.cached_tokens
-        counts = ["ticks", "drafted", "accepted"]
-        if not self.lossless:
-            counts.append("kept_mismatches")
-        stats = {name: sum(getattr(sequence, name) for sequence in self.sequences) for name in counts}
-        return Result(self.id, choices, usage, stats)
+        counts = zip(*(sequence.progress().counts for sequence in self.sequences), strict=True)
+        stats = dict(zip(COUNTS, map(sum, counts), strict=True))
+        if self.lossless:
+            del stats["kept_mismatches"]
+        return Result(self.id, choices, usage, stats, self.prompt_logprobs)
+
+
+class Progress(NamedTuple):
+    """How far a sequence has come."""
+
+    tokens: int = 0  # generated ones
+    counts: tuple[int, ...] = (0,) * len(COUNTS)
+    is_finished: bool = False
 
 
 class Sequence:
@@ -119,15 +137,42 @@ class Sequence:
         self.tree: Tree | None = None  # set only while the sequence holds KV cache blocks
         self.keys: list[bytes] = []  # those of its whole blocks in the prefix cache, as far as they were needed
         self.cached: int | None = None  # how many tokens the prefix cache had when it was first admitted
+        self.restored = Progress()  # what an earlier run did; `ticks` and the other counts above are this run's
+        self.confirmed = Progress()  # what is known to have been computed before any rank failed
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
 
     @property
+    def is_scoring(self) -> bool:
+        """Whether its prefill has yet to give the request's prompt logprobs. Only the first sequence's does."""
+        request, entries = self.request, self.request.prompt_logprobs
+        return entries is not None and len(entries) < len(request.prompt) and self is request.sequences[0]
+
+    @property
     def first_needed(self) -> int:
         """The first position whose logits are needed. Only those before it may come from the prefix cache."""
-        return len(self.tokens) - 1
+        return len(self.request.prompt_logprobs or () if self.is_scoring else self.tokens) - 1
+
+    def progress(self) -> Progress:
+        own = self.ticks, self.drafted, self.accepted, self.kept_mismatches
+        return Progress(self.generated, tuple(map(add, own, self.restored.counts)), bool(self.finish_reason))
+
+    def restore(self, tokens: list[int], logprobs: list[dict[str, Any]], counts: tuple[int, ...]) -> None:
+        """Takes up what an earlier run generated, before the request is added. That may finish the sequence."""
+        if len(self.tokens) == self.request.max_length:
+            self.finish_reason = "length"
+        for token in tokens:
+            if self.finish_reason:
+                break
+            self.tokens.append(token)
+            self.sampler.count(token)
+            self._check_for_stop()
+        if self.logprobs is not None:
+            self.logprobs += logprobs[: self.generated]
+        self.restored = self.confirmed = Progress(self.generated, counts, bool(self.finish_reason))
+        self.request.unfinished -= bool(self.finish_reason)
 
     def admitted(self, tree: Tree) -> None:
         self.tree = tree
@@ -139,6 +184,9 @@ class Sequence:
         if not self.has_started:
             self.has_started, self.first_tick = True, tick
         self.ticks = tick - self.first_tick
+        self._check_for_stop()
+
+    def _check_for_stop(self) -> None:
         request, stream, token, length = self.request, self.stream, self.tokens[-1], len(self.tokens)
         if token in request.stop_tokens:
             self.finish_reason = "stop"
@@ -154,10 +202,10 @@ class Sequence:
         if stream:
             stream.close()
 
-    def fail_on_logits(self) -> None:
+    def fail_on_logits(self, tokens: int) -> None:
         self.finish_reason = "error"
         self.request.error = (
-            f"The model's logits are not finite (NaN or infinite) after {len(self.tokens)} tokens. Its weights are "
+            f"The model's logits are not finite (NaN or infinite) after {tokens} tokens. Its weights are "
             "damaged, or its dtype overflows: fetch the model again, or use dtype=bfloat16 or float32."
         )
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 
 from spd.engine.core.driver import Driver
+from spd.engine.core.scoring import GREEDY, SCORED_ROWS
 from spd.engine.core.worker import Worker
 from spd.engine.requests.params import MOST_LOGPROBS
 from spd.speculation.method import Method
@@ -44,6 +45,7 @@ def rehearse(loop: Worker | Driver, size: CacheSize, method: Method | None) -> N
         computation.rehearse()
     if isinstance(loop, Driver) and method:
         _rehearse_sampling(loop, size, method)
+        _rehearse_scoring(loop, size)
 
 
 def _rehearse_sampling(driver: Driver, size: CacheSize, method: Method) -> None:
@@ -63,4 +65,10 @@ def _rehearse_sampling(driver: Driver, size: CacheSize, method: Method) -> None:
             held.append(scores.new_empty(min(in_flight, (driver.topology.stages + 1) * size.max_rows), vocabulary))
         del scores
     picks = [(sampler, 0, row, 0) for row in range(rows)]
+    driver.chooser.queue(levels, picks, lambda _: (), Readback(), lambda _: None, MOST_LOGPROBS)
+
+
+def _rehearse_scoring(driver: Driver, size: CacheSize) -> None:
+    levels = driver.target.activations(1, size.max_rows).zero_()
+    picks = [(GREEDY, 0, row, 0) for row in range(min(size.max_rows, SCORED_ROWS))]
     driver.chooser.queue(levels, picks, lambda _: (), Readback(), lambda _: None, MOST_LOGPROBS)

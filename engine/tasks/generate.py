@@ -8,7 +8,7 @@ from typing import Any
 
 from spd.configs.schema import Config
 from spd.engine.core.totals import summary
-from spd.engine.jobs.job import Job
+from spd.engine.jobs.job import Job, read_shard
 from spd.engine.jobs.output import Output
 from spd.engine.jobs.paths import check_paths, save_report
 from spd.engine.jobs.reader import JobFile
@@ -35,6 +35,7 @@ def generate(config: Config) -> int:
         sampling = params.checked(config.sampling)
         style = Style(config.chat, config.system_prompt, config.chat_template_kwargs)
         prompt = _prompt(config)
+        _check_job_settings(config)
         file = files.enter_context(JobFile(Path(config.input), None, config.prompt_field)) if config.input else None
         output = files.enter_context(Output(Path(config.output))) if config.output else None
         log.info("Sampling: %s", _describe(params.resolve(pipeline.maker.defaults, sampling)))
@@ -79,6 +80,17 @@ def _prompt(config: Config) -> str:
     return read_text(Path(config.prompt_file)) if config.prompt_file else config.prompt or ""
 
 
+def _check_job_settings(config: Config) -> None:
+    read_shard(config.shard)
+    if not config.checkpoint_seconds >= 0:
+        raise InputError(f"checkpoint_seconds must be a number from 0 up, not {config.checkpoint_seconds}.")
+    if config.checkpoint_seconds != Config.checkpoint_seconds and not config.output:
+        raise InputError("checkpoint_seconds needs output=, beside which unfinished answers are saved.")
+    for name in ("all_turns", "shard"):
+        if getattr(config, name) and not config.input:
+            raise InputError(f"{name} applies to the lines of input=, and there is none. Leave it out, or add one.")
+
+
 def _describe(settings: dict[str, Any]) -> str:
     shown = {name: value for name, value in settings.items() if name == "temperature" or value != params.RULES[name][0]}
     text = ", ".join(f"{name}={value!r}" for name, value in shown.items())
@@ -87,8 +99,8 @@ def _describe(settings: dict[str, Any]) -> str:
 
 def _stream(pipeline: Pipeline, prompt: str, sampling: dict[str, Any], style: Style) -> None:
     settings = pipeline.maker.settings(1, sampling, {})
-    if settings["n"] > 1 or settings["logprobs"] is not None:
-        raise InputError("Stdout takes one text. For sampling.n or sampling.logprobs, add output=<file>.")
+    if not params.is_one_text(settings):
+        raise InputError("Stdout takes one text. For sampling.n, logprobs or prompt_logprobs, add output=<file>.")
     pipeline.maker.make(1, prompt, settings, style)  # refuses a bad prompt before the weights load
     pipeline.load()
     with closing(pipeline.engine.stream(pipeline.maker.make(1, prompt, settings, style))) as pieces:

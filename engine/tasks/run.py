@@ -13,6 +13,7 @@ from spd.engine.tasks.train import train
 from spd.stages.errors import InputError
 
 TASKS = {"generate": generate, "train": train, "bench": bench, "doctor": doctor}
+JOB_SETTINGS = ("checkpoint_seconds", "all_turns", "shard")
 # The settings that each task would ignore, and therefore rejects. `doctor` accepts any command line, to check it.
 UNREAD = {
     "generate": ("train", "bench", "checker"),
@@ -26,8 +27,9 @@ UNREAD = {
         "prompt_field",
         "tokenizer",
         "chat_template",
+        *JOB_SETTINGS,
     ),
-    "bench": ("train", "prompt", "prompt_file", "output", "trace"),
+    "bench": ("train", "prompt", "prompt_file", "output", "trace", *JOB_SETTINGS),
     "doctor": (),
 }
 
