@@ -44,7 +44,7 @@ def test_prompt_logprobs_match_transformers_and_leave_the_text_alone(llama, tmp_
 def test_scores_survive_preemption_and_samples_share_them(request, family):
     model, prompts = request.getfixturevalue(family), [HANDBOOK[:31], HANDBOOK[50:190]]
     sampling = [SamplingParams(max_tokens=40), SamplingParams(max_tokens=2, prompt_logprobs=1, n=2, seed=0)]
-    with local(model, 2, dtype="float32", cache_tokens=192, max_rows=6, dedicated_head=True) as llm:
+    with local(model, 2, dtype="float32", cache_tokens=192, max_rows=2, dedicated_head=True) as llm:
         _, result = llm.generate(prompts, sampling)
         assert llm.report()["preemptions"] > 0
     assert_scored(model, prompts[1], result.prompt_logprobs, 1)
@@ -70,7 +70,7 @@ def test_a_prompt_that_fills_the_context_is_scored_a_few_rows_at_a_time(llama):
         for sampling, cause in [({"max_tokens": 0}, "unless prompt_logprobs"), ({"prompt_logprobs": 0}, "no room")]:
             with pytest.raises(InputError, match=cause):
                 llm.generate([HANDBOOK], sampling)
-        with pytest.raises(InputError, match="prompt_logprobs .* need generate"):
+        with pytest.raises(InputError, match=r"prompt_logprobs .* need generate"):
             list(llm.stream([1], SamplingParams(prompt_logprobs=0)))
 
 

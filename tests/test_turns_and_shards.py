@@ -19,7 +19,7 @@ def conversation(answers):
 
 
 def test_each_sample_holds_its_own_conversation(job, tmp_path):  # noqa: F811
-    own = {"n": 2, "seed": 5, "system_prompt": "Be brief"}
+    own = {"n": 2, "seed": 5, "ignore_eos": True, "system_prompt": "Be brief"}
     lines = [{"id": "talk", "turns": TURNS, "turn_results": "mine"} | own, {"id": "one", "turns": TURNS[:1]}]
     lines += [{"id": "first", "turns": TURNS, "all_turns": False} | own, {"id": "plain", "prompt": "Hi"}]
     code, out = job(lines, all_turns=True, report=str(tmp_path / "report.json"))

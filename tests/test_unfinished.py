@@ -86,6 +86,7 @@ def test_what_was_saved_is_not_generated_again(counted, monkeypatch, tick):
     clean, whole = counted(LINES)
     counted.output.unlink()
     kill(monkeypatch, tick, lambda: counted(checkpoint_seconds=0))
+    counted.output.touch()  # A run that fails before its first result leaves no empty output.
     done = sum(line["usage"]["completion_tokens"] for line in read_lines(counted.output) if "usage" in line)
     resumed, report = counted()
     assert resumed == clean
