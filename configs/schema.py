@@ -93,6 +93,8 @@ class BenchConfig:
     host: bool = False
     stage_ms: float | None = None
     draft_ms: float | None = None
+    long: bool = False
+    interleave: bool | None = None
 
 
 @dataclass

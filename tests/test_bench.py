@@ -2,13 +2,15 @@
 
 import json
 import math
+import random
 
 import pytest
 
 from spd import InputError, SamplingParams
 from spd.configs.schema import BenchConfig, Config, PipelineConfig, SpeculationConfig
-from spd.engine.bench import bandwidth
-from spd.engine.bench.figures import share_in_loops, wilson_interval
+from spd.engine.bench import bandwidth, contenders, long_form
+from spd.engine.bench.figures import share_in_loops
+from spd.engine.bench.intervals import ratio_interval, wilson_interval
 from spd.engine.bench.run import bench
 from spd.engine.bench.trial import Trial
 from spd.engine.core import driver
@@ -28,9 +30,9 @@ def compare(tmp_path, monkeypatch):
         if not apart:
             monkeypatch.setattr(Trial, "run_apart", Trial.run)
         config = Config(
-            task="bench", model=model, device="cpu", threads=1, input=str(tmp_path), bench=settings,
+            task="bench", model=model, device="cpu", threads=1, bench=settings,
             report=str(tmp_path / "report.json"), pipeline=PipelineConfig(transport="local"),
-            **{"sampling": SamplingParams(max_tokens=21)} | others,
+            **{"sampling": SamplingParams(max_tokens=21), "input": str(tmp_path)} | others,
         )  # fmt: skip
         assert bench(config) == 0
         return json.loads((tmp_path / "report.json").read_text())
@@ -57,9 +59,52 @@ def test_contenders_are_compared_on_each_set(llama, compare, tmp_path, capsys, r
 
 
 def test_a_contender_runs_in_a_process_of_its_own(llama, compare, capsys):
-    result = compare(llama, BenchConfig(["none"], rounds=1), apart=True)["contenders"]["none"]
+    result = compare(llama, BenchConfig(["none"], rounds=1, interleave=False), apart=True)["contenders"]["none"]
     assert "One round cannot tell" in capsys.readouterr().out
     assert result["same_text"] == "4/4" and 0.1 < result["peak_memory_gb"] < 10
+
+
+@pytest.mark.parametrize(
+    ("interleave", "max_batch", "order"),
+    [(None, 1, "a1 b1 b1 a1 a1 b1 b1 a1"), (False, 1, "a1 a1 a1 a1 b1 b1 b1 b1"), (True, 2, "a1 b1 b3 a3")],
+)
+def test_contenders_take_turns(llama, compare, monkeypatch, interleave, max_batch, order):
+    turns, run = [], contenders.Ours.__call__
+
+    def noted(self, requests):
+        if requests[0].id:  # the warm-up's id is 0
+            turns.append(f"{'a' if self._pipeline.method.name == 'none' else 'b'}{len(requests)}")
+        return run(self, requests)
+
+    monkeypatch.setattr(contenders.Ours, "__call__", noted)
+    report = compare(llama, BenchConfig(["none", "lookup"], rounds=1, interleave=interleave), max_batch=max_batch)
+    assert " ".join(turns) == order and report["interleaved"] == (interleave is not False)
+    result = report["contenders"]["lookup"]
+    for ratio in ("speedup", "total_speedup"):
+        assert result[f"{ratio}_interval"][0] < result[ratio] < result[f"{ratio}_interval"][1]
+    assert result["sets"]["long"]["speedup_interval"] is None
+
+
+def test_a_ratios_interval_holds_the_true_ratio_19_times_in_20():
+    draw, inside = random.Random(0), {3: 0, 30: 0}
+    for turns in inside:
+        for _ in range(1000):
+            spells = [draw.uniform(1, 1.3) for _ in range(turns)]
+            ours, theirs = ([(100, s * cost * draw.lognormvariate(0, 0.1)) for s in spells] for cost in (1, 2))
+            low, high = ratio_interval(sum(x for _, x in theirs) / sum(x for _, x in ours), ours, theirs)
+            inside[turns] += low < 2 < high
+    assert all(930 < count < 970 for count in inside.values())
+
+
+def test_the_long_form_sets(chatty, compare, monkeypatch):
+    monkeypatch.setattr(long_form, "PROMPT_TOKENS", 100)
+    monkeypatch.setattr(long_form, "HANDBOOK_TOKENS", 100)
+    settings = BenchConfig(["none", "lookup/prefix:0"], rounds=1, every=3, long=True)
+    cached, plain = compare(chatty, settings, input=None, sampling=SamplingParams(max_tokens=5))["contenders"].values()
+    assert list(cached["sets"]) == ["answers", "prompts", "handbook"] and plain["same_text"] == "12/12"
+    assert cached["sets"]["handbook"]["cached_share"] > 0.5 and plain["cached_share"] is None
+    with pytest.raises(InputError, match="prompts of its own"):
+        compare(chatty, settings)
 
 
 def test_methods_with_a_draft_model_and_their_baselines(llama, blurred, compare):
@@ -82,6 +127,10 @@ def test_llama_cpp_runs_the_same_model(tmp_path, compare, scaling):
     contenders = ["none", "llama.cpp/threads:1", "llama.cpp/threads:1/flash:0/lookup:3"]
     results = compare(models.save_model(tmp_path / "model", **scaling), BenchConfig(contenders, rounds=1))["contenders"]
     assert all(results[label]["same_text"] in ("3/4", "4/4") for label in contenders)  # its cache is float16
+    sampled = compare(
+        str(tmp_path / "model"), BenchConfig(contenders, 1), sampling={"temperature": 5.0, "max_tokens": 9}
+    )
+    assert sampled["contenders"][contenders[1]]["same_text"] == "0/4"
 
 
 def test_answers_are_scored_by_the_users_checker(chatty, compare, tmp_path):

@@ -26,13 +26,14 @@ from spd.stages.spec import ModelSpec
 # READS lists the `speculation` settings that each spd contender reads. OPTIONS lists every contender's options.
 READS = {name: ("width", *method_class(name).reads) for name in METHODS} | {"none": (), "chain": ("width",)}
 READS |= dict.fromkeys(("lockstep", "random"), ("width", "model"))
-OPTIONS = {name: ("stages", "dedicated_head", "max_batch", "threads", "target", *keys) for name, keys in READS.items()}
+SHARED = ("stages", "dedicated_head", "max_batch", "threads", "target", "prefix")
+OPTIONS = {name: (*SHARED, *keys) for name, keys in READS.items()}
 OPTIONS["random"] += ("keep",)
 OPTIONS["transformers"] = ("dtype", "threads", "lookup", "max_batch")
 OPTIONS["llama.cpp"] = ("dtype", "threads", "lookup", "flash")
 KINDS: dict[str, type] = dict.fromkeys(("dtype", "target", "model", "head", "rule"), str)
 KINDS |= dict.fromkeys(("keep", "confidence", "threshold"), float)  # the others are whole numbers
-SWITCHES = ("dedicated_head", "calibrate")
+SWITCHES = ("dedicated_head", "calibrate", "prefix")
 LOSSY = ("cospec", "random")
 
 
@@ -44,9 +45,10 @@ def default_contenders(config: Config, spec: ModelSpec) -> list[str]:
         return ["none/stages:1", "none/stages:1/max_batch:64", *own]
     if config.bench.stage_ms is not None:
         return ["none", method]
-    ours = list(dict.fromkeys([method, "none", f"{method}/stages:1"]))
     llama = ["llama.cpp", "llama.cpp/lookup:2"] if _llama_cpp_obstacle(spec) is None else []
-    return [*ours, "transformers", "transformers/lookup:3", *llama]
+    if config.bench.long:
+        return ["none", method, f"{method}/prefix:0", *llama[:1]]
+    return [method, "none", f"{method}/stages:1", "transformers", "transformers/lookup:3", *llama]
 
 
 def _llama_cpp_obstacle(spec: ModelSpec) -> str | None:
@@ -98,6 +100,7 @@ class Contender:
             model=options.get("target", given.model),
             pipeline=replace(layout, dedicated_head=options.get("dedicated_head", layout.dedicated_head)),
             speculation=SpeculationConfig(self.method, **settings),
+            cache=replace(given.cache, prefix=options.get("prefix", given.cache.prefix)),
             max_batch=options.get("max_batch", given.max_batch or 1),
             threads=options.get("threads", given.threads),
         )
@@ -133,7 +136,7 @@ class Ours:
     def __call__(self, requests: Sequence[Request]) -> Outcome:
         pipeline, plan = self._pipeline, self._pipeline.plan
         pipeline.driver.totals = Totals()
-        for _ in pipeline.engine.run(requests):
+        for _ in pipeline.engine.run(pipeline.engine.in_order(requests)):
             pass
         plain = pipeline.method.name == "none" and pipeline.config.max_batch == 1
         weights = sum(plan.spec.layer_costs) + plan.spec.embedding_parameters

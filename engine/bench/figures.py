@@ -1,17 +1,25 @@
 """Turns the rounds' outcomes into each contender's figures."""
 
-from math import sqrt
+from collections.abc import Callable
 from statistics import median
 from typing import Any
 
 from spd.engine.bench.contenders import Contender
+from spd.engine.bench.intervals import Work, ratio_interval, wilson_interval
 from spd.engine.bench.outcome import Outcome
 from spd.engine.core.totals import Totals
 
 LOOP_LENGTH = 16
-Z_95 = 1.96
+# Each ratio to the reference: the speed that it compares, and a turn's part in that speed.
+RATIOS: dict[str, tuple[str, Callable[[Outcome], Work]]] = {
+    "speedup": (
+        "decode_tokens_per_second",
+        lambda turn: (turn.totals.completion_tokens - turn.totals.first_tokens, turn.totals.decode_seconds),
+    ),
+    "total_speedup": ("total_tokens_per_second", lambda turn: (turn.totals.completion_tokens, turn.seconds)),
+}
 
-Rounds = list[dict[str, Outcome]]  # by round, and then by set
+Rounds = list[dict[str, list[Outcome]]]  # by round, by set, and then by turn
 
 
 def share_in_loops(outputs: list[list[int]]) -> float:
@@ -27,13 +35,12 @@ def share_in_loops(outputs: list[list[int]]) -> float:
     return looping / sum(map(len, outputs))
 
 
-def wilson_interval(right: int, count: int) -> list[float]:
-    centre, half = right + Z_95**2 / 2, Z_95 * sqrt(right * (count - right) / count + Z_95**2 / 4)
-    return [(centre + sign * half) / (count + Z_95**2) for sign in (-1, 1)]
+def all_turns(rounds: Rounds) -> list[Outcome]:
+    return [outcome for sets in rounds for turns in sets.values() for outcome in turns]
 
 
 def outputs(rounds: Rounds) -> list[list[int]]:
-    return [output for sets in rounds for outcome in sets.values() for output in outcome.outputs]
+    return [output for outcome in all_turns(rounds) for output in outcome.outputs]
 
 
 def compare(
@@ -45,33 +52,41 @@ def compare(
     prompts between them, their outcomes are pooled.
     """
     reference = next((each for each in contenders if each.method == "none" and each.lossless), contenders[0])
-    texts, results = outputs(rounds[reference.label]), dict[str, Any]()
+    plain, results = rounds[reference.label], dict[str, Any]()
+    names = dict.fromkeys(name for sets in plain for name in sets)
+
+    def against_plain(own: Rounds, theirs: Rounds) -> dict[str, Any]:
+        figures, base = _summary(own, bandwidth, repeated), _summary(theirs, bandwidth, repeated)
+        for name, (speed, work) in RATIOS.items():
+            figures[name] = ratio = figures[speed] / base[speed] if figures[speed] and base[speed] else None
+            sides = [list(map(work, all_turns(each))) for each in (own, theirs)]
+            figures[f"{name}_interval"] = ratio and ratio_interval(ratio, *sides)
+        return figures
+
     for contender in contenders:
         own = rounds[contender.label]
-        same = sum(a == b for a, b in zip(outputs(own), texts, strict=True))
-        names = dict.fromkeys(name for sets in own for name in sets)
-        results[contender.label] = _summary([list(sets.values()) for sets in own], bandwidth, repeated) | {
+        same = [a == b for a, b in zip(outputs(own), outputs(plain), strict=True)]
+        results[contender.label] = against_plain(own, plain) | {
             "lossless": contender.lossless,
-            "same_text": f"{same}/{len(texts)}",
-            "sets": {n: _summary([[sets[n]] for sets in own if n in sets], bandwidth, repeated) for n in names},
+            "same_text": f"{sum(same)}/{len(same)}",
+            "sets": {name: against_plain(_only(name, own), _only(name, plain)) for name in names},
         }
-    plain = results[reference.label]
-    for result in results.values():
-        for ours, theirs in [(result, plain), *zip(result["sets"].values(), plain["sets"].values(), strict=True)]:
-            speeds = [each["decode_tokens_per_second"] for each in (ours, theirs)]
-            ours["speedup"] = speeds[0] / speeds[1] if all(speeds) else None
     return results
 
 
-def _summary(rounds: list[list[Outcome]], bandwidth: dict[int, float], repeated: bool) -> dict[str, Any]:
-    everything = [outcome for outcomes in rounds for outcome in outcomes]
-    by_round = [_figures(outcomes, bandwidth) for outcomes in rounds]
+def _only(name: str, rounds: Rounds) -> Rounds:
+    return [{name: sets[name]} for sets in rounds if name in sets]
+
+
+def _summary(rounds: Rounds, bandwidth: dict[int, float], repeated: bool) -> dict[str, Any]:
+    everything = all_turns(rounds)
+    by_round = [_figures(all_turns([sets]), bandwidth) for sets in rounds]
     values = {name: [each[name] for each in by_round if each[name] is not None] for name in by_round[0]}
     figures = _figures(everything, bandwidth)
     if repeated:
         figures = {name: median(each) if each else None for name, each in values.items()}
     speeds = values["decode_tokens_per_second"]
-    right = [each for outcome in (rounds[0] if repeated else everything) for each in outcome.right]
+    right = [each for outcome in all_turns(rounds[:1] if repeated else rounds) for each in outcome.right]
     return figures | {
         "rounds": speeds,
         "spread": (max(speeds) - min(speeds)) / median(speeds) if len(speeds) > 1 else None,
@@ -89,7 +104,8 @@ def _figures(outcomes: list[Outcome], bandwidth: dict[int, float]) -> dict[str, 
     return {name: figures[name] for name in names} | {
         "total_tokens_per_second": totals.completion_tokens / sum(each.seconds for each in outcomes),
         "first_token_seconds": totals.prefill_seconds / totals.requests,
-        "peak_memory_gb": max(each.peak_memory for each in outcomes) / 1e9,
+        "peak_memory_gb": max(each.peak_memory for each in outcomes) / 1e9 or None,
+        "cached_share": totals.cached_tokens / totals.prompt_tokens if totals.cached_tokens else None,
         "bandwidth_share": reading / bandwidth[first.threads] if reading else None,
         "mismatches_kept": totals.kept_mismatches / mismatches if totals.kept_mismatches else None,
     }

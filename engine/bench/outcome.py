@@ -1,4 +1,4 @@
-"""A contender's outputs and measurements for one set of prompts."""
+"""A contender's outputs and measurements for one turn, which is a prompt or a set of them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

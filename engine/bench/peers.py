@@ -1,10 +1,11 @@
 """Other engines, on the same weights: transformers, and llama.cpp through llama-cpp-python."""
 
-import ctypes
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 from typing import Any
 
@@ -104,7 +105,7 @@ def llama_cpp_engine(config: Config, options: dict[str, Any], context: int) -> I
 
 
 class LlamaCpp:
-    """Decodes greedily through llama.cpp's C interface.
+    """Decodes through llama.cpp's C interface. As its server does, it reuses what a prompt shares with the last one.
 
     The Python class would add the time of its own sampler, and of computing logits for the prompt.
     """
@@ -115,36 +116,65 @@ class LlamaCpp:
         self._api, self._state, self._vocab_size, self._threads = api, state, vocab_size, threads
         self._lookup = LlamaPromptLookupDecoding(num_pred_tokens=lookup) if lookup else None
         self._batch = api.llama_batch_init(LLAMA_BATCH, 0, 1)
+        self._cached: list[int] = []
 
     def __call__(self, requests: Sequence[Request]) -> Outcome:
         outcome = Outcome(threads=self._threads)
         for request in requests:
-            if request.settings["temperature"] or request.sequences[0].sampler.penalises:
-                raise InputError("The llama.cpp contender is greedy, with no penalties. Leave it, or them, out.")
+            if request.sequences[0].sampler.penalises:
+                raise InputError("The llama.cpp contender has no penalties. Leave it, or them, out.")
             tokens, times = list(request.prompt), [time.perf_counter()]
-            for token in self._tokens(tokens):
-                tokens.append(token)
-                times.append(time.perf_counter())
-                if token in request.stop_tokens or len(tokens) == request.max_length:
-                    break
+            shared = sum(takewhile(bool, map(eq, self._cached, tokens[:-1])))
+            with self._chooser(request.settings) as choose:
+                for token in self._tokens(tokens, shared, choose):
+                    tokens.append(token)
+                    times.append(time.perf_counter())
+                    if token in request.stop_tokens or len(tokens) == request.max_length:
+                        break
+            self._cached = tokens[:-1]
             outcome.add_peer_run([tokens[len(request.prompt) :]], times)
+            outcome.totals.prompt_tokens += len(request.prompt)
+            outcome.totals.cached_tokens += shared
         return outcome
 
-    def _tokens(self, tokens: list[int]) -> Iterator[int]:
+    @contextmanager
+    def _chooser(self, settings: dict[str, Any]) -> Iterator[Callable[[int], int]]:
+        """Yields a function that chooses the token after a row of the last batch."""
+        api, state = self._api, self._state
+        if not settings["temperature"]:
+            yield lambda row: int(
+                np.ctypeslib.as_array(api.llama_get_logits_ith(state, row), (self._vocab_size,)).argmax()
+            )
+            return
+        chain = api.llama_sampler_chain_init(api.llama_sampler_chain_default_params())
+        for step in (
+            api.llama_sampler_init_temp(settings["temperature"]),
+            api.llama_sampler_init_top_k(settings["top_k"]),
+            api.llama_sampler_init_top_p(settings["top_p"], 1),
+            api.llama_sampler_init_min_p(settings["min_p"], 1),
+            api.llama_sampler_init_dist(settings["seed"] % 2**31),
+        ):
+            api.llama_sampler_chain_add(chain, step)
+        try:
+            yield lambda row: api.llama_sampler_sample(chain, state, row)
+        finally:
+            api.llama_sampler_free(chain)
+
+    def _tokens(self, tokens: list[int], cached: int, choose: Callable[[int], int]) -> Iterator[int]:
         """Yields generated tokens without end. The caller must append each one to `tokens` before taking the next."""
-        for start in range(0, len(tokens), LLAMA_BATCH):
-            choices = self._decode(tokens[start : start + LLAMA_BATCH], start, 1)
-        yield choices[0]
+        for start in range(cached, len(tokens), LLAMA_BATCH):
+            self._decode(tokens[start : start + LLAMA_BATCH], start, 1)
+        yield choose(self._batch.n_tokens - 1)
         while True:
             drafts = self._lookup(np.array(tokens, np.intc)).tolist() if self._lookup else []
-            choices = self._decode([tokens[-1], *drafts], len(tokens) - 1, 1 + len(drafts))
-            for choice, draft in zip(choices, [*drafts, None], strict=True):
-                yield choice
+            self._decode([tokens[-1], *drafts], len(tokens) - 1, 1 + len(drafts))
+            for row, draft in enumerate([*drafts, None]):
+                yield (choice := choose(row))
                 if choice != draft:
                     break
 
-    def _decode(self, tokens: list[int], position: int, wanted: int) -> list[int]:
-        """Runs `tokens` from `position` on, replacing the KV cache. Returns the argmax of the last `wanted` rows."""
+    def _decode(self, tokens: list[int], position: int, wanted: int) -> None:
+        """Runs `tokens` from `position` on, replacing the KV cache. The last `wanted` rows get logits."""
         api, batch = self._api, self._batch
         api.llama_memory_seq_rm(api.llama_get_memory(self._state), 0, position, -1)
         batch.n_tokens = len(tokens)
@@ -153,5 +183,3 @@ class LlamaCpp:
             batch.n_seq_id[row], batch.seq_id[row][0] = 1, 0
         if code := api.llama_decode(self._state, batch):
             raise RuntimeError(f"llama_decode returned {code}")
-        logits = ctypes.cast(api.llama_get_logits(self._state), ctypes.POINTER(ctypes.c_float))
-        return np.ctypeslib.as_array(logits, (wanted, self._vocab_size)).argmax(1).tolist()

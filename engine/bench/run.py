@@ -16,12 +16,14 @@ from spd.comm.store import torchrun_place
 from spd.configs.schema import BenchConfig, Config, SpeculationConfig
 from spd.engine.bench.bandwidth import read_bandwidth
 from spd.engine.bench.contenders import READS, Contender, default_contenders
-from spd.engine.bench.figures import LOOP_LENGTH, Rounds, compare, outputs, share_in_loops
+from spd.engine.bench.figures import LOOP_LENGTH, Rounds, all_turns, compare, outputs, share_in_loops
 from spd.engine.bench.host import host_costs, host_table
+from spd.engine.bench.long_form import long_form_sets
 from spd.engine.bench.projection import given_timings, project, projection_table
+from spd.engine.bench.rounds import interleaves, run_together
 from spd.engine.bench.show import plot, table
 from spd.engine.bench.tape import Tape
-from spd.engine.bench.trial import Trial
+from spd.engine.bench.trial import Trial, maker_of
 from spd.engine.core.totals import REPORT_VERSION
 from spd.engine.jobs.answers import load_checker
 from spd.engine.jobs.job import read_lines
@@ -63,7 +65,7 @@ def bench(config: Config) -> int:
         report["host"] = costs = host_costs(_record(config, contenders), settings.rounds)
         print(f"The host's work, with a device and other ranks that take no time.\n{host_table(costs)}")
     elif settings.stage_ms is None:
-        report |= _measure(config, contenders, sampling)
+        report |= _measure(config, contenders, sampling, interleaves(config, contenders, spec))
     if settings.project:
         save_report(config, report)  # what has been measured is kept, whatever becomes of the simulation
         report["projection"] = _project(config, contenders)
@@ -73,27 +75,31 @@ def bench(config: Config) -> int:
     return 0
 
 
-def _measure(config: Config, contenders: list[Contender], sampling: dict[str, Any]) -> dict[str, Any]:
+def _measure(
+    config: Config, contenders: list[Contender], sampling: dict[str, Any], interleaved: bool
+) -> dict[str, Any]:
     settings, device, sets = config.bench, torch.device(choose_device(config)), _read_sets(config)
     rounds: dict[str, Rounds] = {contender.label: [] for contender in contenders}
     readings: dict[int, list[float]] = {}  # memory bandwidth readings, by thread count
+    by_prompt = all(each.options.get("max_batch", config.max_batch or 1) == 1 for each in contenders)
     for number in range(settings.rounds):
         share = slice(None) if settings.repeat else slice(number, None, settings.rounds)
         if not (own := {name: lines[share] for name, lines in sets.items() if lines[share]}):
             break
-        for contender in contenders:
-            outcomes = Trial(config, contender, own, sampling).run_apart()
-            rounds[contender.label].append(outcomes)
-            first = next(iter(outcomes.values()))
-            if first.bytes_per_token or contender is contenders[0]:
-                readings.setdefault(first.threads, []).append(read_bandwidth(device, first.threads))
-            tokens = sum(outcome.totals.completion_tokens for outcome in outcomes.values())
-            speed = tokens / sum(outcome.seconds for outcome in outcomes.values())
-            log.info("round %d, %s: %.1f tokens/s", number + 1, contender.label, speed)
+        trials = [Trial(config, contender, own, sampling, by_prompt) for contender in contenders]
+        for group in [trials] if interleaved else [[trial] for trial in trials]:
+            for label, by_set in run_together(group).items():
+                rounds[label].append(by_set)
+                turns = all_turns([by_set])
+                if turns[0].bytes_per_token or label == contenders[0].label:
+                    readings.setdefault(turns[0].threads, []).append(read_bandwidth(device, turns[0].threads))
+                speed = sum(each.totals.completion_tokens for each in turns) / sum(each.seconds for each in turns)
+                log.info("round %d, %s: %.1f tokens/s", number + 1, label, speed)
 
     bandwidth = {threads: median(each) for threads, each in sorted(readings.items())}
     results = compare(contenders, rounds, bandwidth, settings.repeat)
     report = {
+        "interleaved": interleaved,
         "bandwidth_gb_per_second": {threads: each / 1e9 for threads, each in bandwidth.items()},
         "share_in_loops": share_in_loops(outputs(rounds[contenders[0].label])),
         "contenders": results,
@@ -109,7 +115,9 @@ def _measure(config: Config, contenders: list[Contender], sampling: dict[str, An
     for label, result in results.items():
         if result["ideal_speedup"] and (result["speedup"] or 0) > 1.1 * result["ideal_speedup"] and "/" not in label:
             log.warning("%s is faster than its drafts can explain, so its speed-up is probably noise.", label)
-    if settings.rounds == 1:
+    if not interleaved:
+        print("The contenders were loaded one at a time, so the intervals miss any drift in the machine's speed.")
+    if settings.rounds == 1 and not (interleaved and by_prompt):
         print("One round cannot tell a speed-up from the machine's noise. bench.rounds=3 shows the spread.")
     return report
 
@@ -125,6 +133,10 @@ def _check(config: Config, contenders: list[Contender], spec: ModelSpec) -> None
         raise InputError(f"bench.plot={settings.plot} must end in one of: {', '.join(PLOT_TYPES)}.")
     if settings.plot and find_spec("matplotlib") is None:
         raise InputError("bench.plot needs matplotlib. Install it with pip install '.[plot]'.")
+    if settings.long and config.input:
+        raise InputError("bench.long has prompts of its own. Leave out either it or input.")
+    if settings.interleave is not None and (settings.host or settings.stage_ms is not None):
+        raise InputError("bench.interleave orders measured runs, and this one only simulates. Leave it out.")
     _check_simulation(settings, contenders, spec)
     check_paths(config)
     load_checker(config.checker)
@@ -165,6 +177,9 @@ def _read_sets(config: Config) -> dict[str, list[Line]]:
     """Reads the prompt sets. `input` is a job file, or a folder with one job file per set."""
     path, sets = Path(config.input or BUILT_IN), {}
     style = Style(config.chat, config.system_prompt, config.chat_template_kwargs)
+    if config.bench.long:
+        long_form = long_form_sets(maker_of(config), style, params.checked(config.sampling))
+        return {name: lines[:: config.bench.every] for name, lines in long_form.items()}
     for each in sorted(path.glob("*.jsonl")) if path.is_dir() else [path]:
         with JobFile(each, None, config.prompt_field) as file:
             if lines := list(islice(read_lines(file, style), 0, None, config.bench.every)):

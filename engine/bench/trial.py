@@ -2,6 +2,8 @@
 
 import multiprocessing
 import time
+from collections.abc import Generator
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -25,7 +27,14 @@ from spd.stages.loading.source import Source
 
 WARM_UP = {"max_tokens": 4, "min_tokens": 0}
 WARM_UP_PROMPT = 64  # tokens
+SETTLE_SECONDS = 0.1  # Ranks and thread pools poll for a while after their turn, which would slow the next contender.
 EXIT_SECONDS = 30
+
+
+def maker_of(config: Config) -> RequestMaker:
+    source = Source.of_model(config.model, config.revision)
+    spec = describe_model(source.read_json("config.json"))
+    return request_maker(source, spec, config.tokenizer, config.chat_template)
 
 
 @dataclass
@@ -34,58 +43,78 @@ class Trial:
     contender: Contender
     sets: dict[str, list[Line]]
     sampling: dict[str, Any]
+    by_prompt: bool = False  # whether a turn is one prompt, or a whole set
 
-    def run_apart(self) -> dict[str, Outcome]:
+    def turns(self) -> list[tuple[str, list[Line]]]:
+        """Returns the set's name and the lines of each turn."""
+        if self.by_prompt:
+            return [(name, [line]) for name, lines in self.sets.items() for line in lines]
+        return list(self.sets.items())
+
+    def run_apart(self) -> Generator[Outcome, None, None]:
+        """Does what `run` does, in another process. That process is idle except while an outcome is awaited."""
         context = multiprocessing.get_context("spawn")
-        ours, theirs = context.Pipe(duplex=False)
+        ours, theirs = context.Pipe()
         process = context.Process(target=self._answer, args=(theirs,))
         process.start()
         theirs.close()
         try:
-            result = ours.recv()
-            process.join(EXIT_SECONDS)
-        except EOFError:
+            while isinstance(result := ours.recv(), Outcome):
+                try:
+                    yield result
+                except GeneratorExit:
+                    ours.close()
+                    process.join(EXIT_SECONDS)
+                    raise
+                time.sleep(SETTLE_SECONDS)
+                ours.send(None)
+            raise result
+        except (EOFError, ConnectionError):
             raise RankFailure(f"the contender {self.contender.label} crashed or was killed") from None
         finally:
             process.kill()
             process.join()
-        if isinstance(result, InputError):
-            raise result
-        return result
 
-    def run(self) -> dict[str, Outcome]:
-        source = Source.of_model(self.config.model, self.config.revision)
-        spec = describe_model(source.read_json("config.json"))
-        maker = request_maker(source, spec, self.config.tokenizer, self.config.chat_template)
-        checker, outcomes = load_checker(self.config.checker), {}
-        sets = {name: [self.request(maker, line) for line in lines] for name, lines in self.sets.items()}
-        requests = [request for each in sets.values() for request in each]
-        first = requests[0]
-        warm_up = maker.make(0, first.prompt[:WARM_UP_PROMPT], first.settings | WARM_UP, Line(0, 0).style)
-        with self.contender.start(self.config, max(each.max_length for each in [*requests, warm_up])) as engine:
-            engine([warm_up])
-            for name, lines in self.sets.items():
+    def run(self) -> Generator[Outcome, None, None]:
+        """Loads the contender. Yields the outcome of a warm-up, and then that of each turn."""
+        maker, checker = maker_of(self.config), load_checker(self.config.checker)
+        turns = [(lines, [self.request(maker, line) for line in lines]) for _, lines in self.turns()]
+        everything = [request for _, requests in turns for request in requests]
+        first = everything[0]
+        # The warm-up's prompt is reversed, so that it leaves nothing of use in a prefix cache.
+        warm_up = maker.make(0, first.prompt[:WARM_UP_PROMPT][::-1], first.settings | WARM_UP, Line(0, 0).style)
+        with self.contender.start(self.config, max(each.max_length for each in [*everything, warm_up])) as engine:
+            yield engine([warm_up])
+            for lines, requests in turns:
                 start = time.perf_counter()
-                outcomes[name] = outcome = engine(sets[name])
+                outcome = engine(requests)
                 outcome.seconds, outcome.peak_memory = time.perf_counter() - start, self._peak_memory()
-                for line, request, output in zip(lines, sets[name], outcome.outputs, strict=True):
+                for line, request, output in zip(lines, requests, outcome.outputs, strict=True):
                     if (answer := line.metadata.get("answer")) is not None and request.decode:
                         text = request.decode(output) if request.unfinished else request.result().text
                         outcome.right.append(bool(checker(text, answer)))
-        return outcomes
+                yield outcome
 
     def request(self, maker: RequestMaker, line: Line) -> Request:
-        return maker.make(line.id, line.prompt, maker.settings(line.id, self.sampling, line.settings), line.style)
+        settings = maker.settings(line.id, self.sampling, line.settings)
+        if settings["max_tokens"] == 0:
+            raise InputError("task=bench times generated tokens, so max_tokens must be 1 or more.")
+        return maker.make(line.id, line.prompt, settings, line.style)
 
     def _answer(self, connection: Connection) -> None:
         try:
-            connection.send(self.run())
+            with closing(self.run()) as outcomes, suppress(EOFError):
+                for outcome in outcomes:
+                    connection.send(outcome)
+                    connection.recv()
         except InputError as error:
             connection.send(InputError(f"{self.contender.label}: {error}"))
 
     def _peak_memory(self) -> int:
         """Returns the bytes in use on all GPUs or, on CPUs, the sum of the ranks' peak resident sizes."""
         if choose_device(self.config) == "cuda":
+            if self.config.bench.interleave:  # The cards do not tell the contenders' memory apart.
+                return 0
             return sum(total - free for free, total in map(torch.cuda.mem_get_info, range(torch.cuda.device_count())))
         peaks = 0
         for process in [psutil.Process(), *psutil.Process().children()]:
