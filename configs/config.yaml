@@ -37,6 +37,7 @@ hydra:
         pipeline.stages=        how many ranks share the model (torchrun's own count, or 1)
         speculation=auto        how tokens are guessed ahead; only cospec changes the text
         sampling.temperature=   0 is greedy. Also max_tokens, top_p, seed, stop and more
+        all_turns=, shard=      answer each of a line's turns; take every n-th line, as k/n
         max_batch=              requests at once; 1 gives the lowest latency
 
       Choices
