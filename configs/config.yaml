@@ -23,14 +23,15 @@ hydra:
         spd prompt='Why is the sky blue?'
         spd pipeline.stages=2 input=prompts.jsonl output=answers.jsonl sampling.max_tokens=500
         torchrun --nproc-per-node 4 launch.py model=Qwen/Qwen3-8B input=prompts.jsonl output=answers.jsonl
-        spd task=doctor model=Qwen/Qwen3-8B pipeline.stages=4
+        spd task=doctor model=Qwen/Qwen3-32B doctor.memory_gb=24
 
       A job file has one request per line, such as {"id": "a", "prompt": "Hi", "temperature": 0.7}.
       If a job stops, the same command finishes it.
 
       Common settings, written key=value
         task=generate           or doctor (will it fit?), train (a method's weights), bench
-        model=                  a Hugging Face id or a folder
+        model=                  a Hugging Face id or a folder; it may be quantised
+        quantization=, adapter= pack it as int8, int4 or fp8 while it loads; merge a LoRA
         prompt=, prompt_file=   one prompt; the answer streams to stdout
         input=, output=         a job file and its results
         report=                 a JSON summary

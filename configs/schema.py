@@ -98,6 +98,11 @@ class BenchConfig:
 
 
 @dataclass
+class DoctorConfig:
+    memory_gb: float | None = None
+
+
+@dataclass
 class Config:
     task: str = "generate"
     model: str = DEFAULT_MODEL
@@ -136,3 +141,6 @@ class Config:
     checkpoint_seconds: float = 30.0
     all_turns: bool = False
     shard: str | None = None
+    quantization: str | None = None
+    adapter: str | None = None
+    doctor: DoctorConfig = field(default_factory=DoctorConfig)

@@ -62,11 +62,15 @@ class LLM:
         tokenizer: str | PathLike[str] | None = None,
         chat_template: str | PathLike[str] | None = None,
         prefix: bool = True,
+        quantization: str | None = None,
+        adapter: str | PathLike[str] | None = None,
     ) -> None:
         method = (lambda _: speculation) if isinstance(speculation, Method) else None
         config = Config(
             model=str(model),
             revision=revision,
+            quantization=quantization,
+            adapter=None if adapter is None else str(adapter),
             tokenizer=None if tokenizer is None else str(tokenizer),
             chat_template=None if chat_template is None else str(chat_template),
             device=device,

@@ -25,6 +25,7 @@ PATH_KEYS = (
     "prompt_file",
     "system_prompt_file",
     "tokenizer",
+    "adapter",
     "speculation.head",
     "speculation.model",
 )

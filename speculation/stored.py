@@ -37,7 +37,8 @@ def target_shape(spec: ModelSpec) -> dict[str, int]:
 def target_digest(source: Source, spec: ModelSpec) -> str:
     """Returns a hash that distinguishes a model from its fine-tunes, whatever its folder or dtype.
 
-    It covers the final norm and the first rows of the embedding, which the driver reads anyway.
+    It covers the final norm and the first rows of the embedding, which the driver reads anyway. An adapter and
+    `quantization=` leave it as it is, so that a model's head serves them too.
     """
     weights, hidden = Checkpoint(source), spec.hidden_size
     norm = weights.tensor(f"{weights.prefix}norm.weight", hidden)
@@ -49,7 +50,9 @@ def mismatch(config: MadeFor, source: Source, spec: ModelSpec, read_weights: boo
     for name, size in config.target_shape.items():
         if getattr(spec, name) != size:
             return f"its target has {name} {size}, and this model has {getattr(spec, name)}"
-    if read_weights and config.target_digest and config.target_digest != target_digest(source, spec):
+    # AWQ and GPTQ round all weights to float16, and so change the digest.
+    is_comparable = read_weights and not (spec.quantised and spec.dtype == "float16")
+    if is_comparable and config.target_digest and config.target_digest != target_digest(source, spec):
         return "the shapes agree, but the weights differ"
     return None
 

@@ -1,23 +1,36 @@
 """Rotary position embeddings. Angles are float32 whatever the model's dtype, as in transformers."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from spd.stages.errors import InputError
+from spd.stages.spec import ModelSpec
 
-SCALED_TYPES = ("linear", "llama3", "yarn")
+SCALED_TYPES = ("linear", "llama3", "yarn", "longrope")
 
 
-def rotary_from_config(config: Any, head_dim: int) -> tuple[list[float], float, int]:
-    """Returns the rotary frequencies, the factor on cos and sin, and the context length that the scaling allows."""
-    parameters, context = config.rope_parameters, config.max_position_embeddings
-    kind = parameters.get("rope_type", "default")
+class Rotary(NamedTuple):
+    frequencies: list[float]
+    scale: float  # the factor on cos and sin
+    context: int  # the length that the scaling allows
+    is_long: bool = False
+
+
+def rotary_from_config(config: Any, head_dim: int, layer_type: str = "full_attention", wanted: int = 0) -> Rotary:
+    """`wanted` is the context that the user asks for, if any. Only LongRoPE depends on it.
+
+    transformers changes to LongRoPE's long factors in the middle of a text, which outdates its KV cache. Here a run has
+    one set of factors: the short ones, unless `wanted` is beyond their range.
+    """
+    by_type = {"layer_type": layer_type} if layer_type in config.rope_parameters else {}
+    parameters = config.rope_parameters[layer_type] if by_type else config.rope_parameters
+    kind, context = parameters.get("rope_type", "default"), config.max_position_embeddings
     if kind == "default":
         size = int(head_dim * parameters.get("partial_rotary_factor", 1.0))
         exponents = torch.arange(0, size, 2, dtype=torch.float32) / size
-        return (1.0 / parameters["rope_theta"] ** exponents).tolist(), 1.0, context
+        return Rotary((1.0 / parameters["rope_theta"] ** exponents).tolist(), 1.0, context)
     if kind not in SCALED_TYPES:
         raise InputError(
             f"The RoPE scaling {kind!r} is not supported. Use a model with {', '.join(SCALED_TYPES)} or none."
@@ -25,12 +38,20 @@ def rotary_from_config(config: Any, head_dim: int) -> tuple[list[float], float, 
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     config.head_dim = head_dim
-    frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config)
-    # Linear and YaRN scaling are often added to a config without raising its max_position_embeddings.
-    if kind != "llama3":
-        original = parameters.get("original_max_position_embeddings") or context
+    frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, seq_len=wanted or None, **by_type)
+    original = parameters.get("original_max_position_embeddings") or context
+    is_long = kind == "longrope" and wanted > original
+    if kind == "longrope":
+        context = context if is_long else original
+    elif kind != "llama3" and not by_type:
+        # Linear and YaRN scaling are often added to a config without raising its max_position_embeddings.
         context = max(context, int(original * (parameters.get("factor") or 1)))
-    return frequencies.tolist(), float(scale), context
+    return Rotary(frequencies.tolist(), float(scale), context, is_long)
+
+
+def rotaries_on(device: torch.device, spec: ModelSpec) -> list[tuple[Tensor, float]]:
+    """Returns `spec.rotaries`, with the frequencies on the device."""
+    return [(torch.tensor(each, dtype=torch.float32, device=device), scale) for each, scale in spec.rotaries]
 
 
 def turns(positions: Tensor, frequencies: Tensor, scale: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

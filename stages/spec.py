@@ -1,6 +1,18 @@
 """What the engine knows about a model's architecture."""
 
 from dataclasses import dataclass, field
+from enum import IntEnum
+
+CLAMP_LIMIT, CLAMP_SLOPE = 7.0, 1.702
+
+
+class Gate(IntEnum):
+    """How an MLP joins its gate and up outputs. The values are those of `Gate` in the native kernels."""
+
+    NONE = 0
+    SILU = 1  # silu(gate) x up
+    GELU = 2  # the same with GELU's tanh form
+    CLAMPED = 3  # gate x sigmoid(CLAMP_SLOPE x gate) x (up + 1), with gate and |up| at most CLAMP_LIMIT
 
 
 @dataclass
@@ -47,6 +59,30 @@ class ModelSpec:
     delta_value_dim: int = 0
     delta_kernel: int = 0
 
+    gate: Gate = Gate.SILU
+    fused_projections: bool = False  # whether the checkpoint has qkv_proj and gate_up_proj
+    output_norms: bool = False  # whether each branch's output is normalised before it joins the residual stream
+    embedding_scale: float = 1.0
+    query_scale: float = 1.0  # a further factor on attention scores; it needs `qk_norm`
+    sinks: bool = False  # whether each head's softmax has one more logit, which has no value
+    window_frequencies: list[float] = field(default_factory=list)  # if the window layers have a RoPE of their own
+    window_rotary_scale: float = 1.0
+    long_rotary: bool = False  # whether `rotary_frequencies` have LongRoPE's long factors
+
+    # With sigmoid routing, a stored bias helps to choose, and only the best groups of experts may be chosen from.
+    sigmoid_routing: bool = False
+    expert_groups: int = 1
+    active_groups: int = 1
+    expert_scale: float = 1.0
+    shared_expert_gated: bool = True
+    expert_bias: bool = False  # on the router and on both maps of each expert
+    interleaved_experts: bool = False  # whether gate and up outputs alternate in the checkpoint
+
+    quantised: str | None = None  # the checkpoint's own method
+    # Bits per packed weight, scales included, or 0 for a plain one. Each layer has [attention, MLP, shared expert].
+    layer_bits: list[list[float]] = field(default_factory=list)
+    lm_head_bits: float = 0
+
     @property
     def delta_channels(self) -> int:
         """The width of a gated delta net layer's q, k and v together."""
@@ -58,21 +94,50 @@ class ModelSpec:
 
     @property
     def layer_costs(self) -> list[int]:
-        """The number of parameters that one token reads in each layer."""
-        return [self.layer_parameters(layer, active=True) for layer in range(self.num_layers)]
+        """What one token reads in each layer, in parameters. A packed one counts by its share of 16 bits."""
+        return [self.layer_bytes(layer, 2, active=True) // 2 for layer in range(self.num_layers)]
+
+    @property
+    def lm_head_cost(self) -> int:
+        return self.lm_head_bytes(2) // 2
+
+    @property
+    def rotaries(self) -> list[tuple[list[float], float]]:
+        """RoPE's frequencies and scale: first for full attention, and last for sliding windows. Most have one."""
+        own = [(self.window_frequencies, self.window_rotary_scale)] if self.window_frequencies else []
+        return [(self.rotary_frequencies, self.rotary_scale), *own]
 
     def window_of(self, layer: int) -> int:
         return self.window if layer in self.window_layers else 0
 
     def layer_parameters(self, layer: int, *, active: bool = False) -> int:
         """Counts the parameters in a layer's matrices. With `active`, it counts only those that one token reads."""
+        return sum(self._parts(layer, active))
+
+    def layer_bytes(self, layer: int, itemsize: int, *, active: bool = False) -> int:
+        """As `layer_parameters`, in bytes. A plain parameter has `itemsize` of them."""
+        bits = [*self.layer_bits[layer], 0] if self.layer_bits else [0] * 4
+        parts = zip(self._parts(layer, active), bits, strict=True)
+        return int(sum(count * (each / 8 or itemsize) for count, each in parts))
+
+    def lm_head_bytes(self, itemsize: int) -> int:
+        return int(self.embedding_parameters * (self.lm_head_bits / 8 or itemsize))
+
+    def table_bytes(self, itemsize: int, embedding: bool = True, lm_head: bool = True) -> int:
+        """The memory of the embedding and the LM head, on a rank that needs these of them."""
+        if self.tied:
+            return (embedding or lm_head) * self.lm_head_bytes(itemsize)
+        return embedding * self.embedding_parameters * itemsize + lm_head * self.lm_head_bytes(itemsize)
+
+    def _parts(self, layer: int, active: bool) -> list[int]:
+        """The parameters of a layer's attention, its MLP or routed experts, its shared expert, and its router."""
         if layer in self.delta_layers:
             mixer = self.delta_channels + 2 * self.delta_value_heads * (self.delta_value_dim + 1)
         else:
             mixer = ((2 + self.gated_attention) * self.heads + 2 * self.kv_heads) * self.head_dim
         if layer in self.expert_layers:
             experts = self.active_experts if active else self.experts
-            mlp = 3 * (experts * self.expert_size + self.shared_expert_size) + self.experts
+            widths = [mixer, 3 * experts * self.expert_size, 3 * self.shared_expert_size, self.experts]
         else:
-            mlp = 3 * self.intermediate_size
-        return (mixer + mlp) * self.hidden_size
+            widths = [mixer, 3 * self.intermediate_size, 0, 0]
+        return [width * self.hidden_size for width in widths]

@@ -36,6 +36,8 @@ class Stage:
     ) -> None:
         spec = target.spec
         self._embed = (embed or target.embedding.rows) if layers.start == 0 else None
+        # As in transformers, the scale is rounded to the model's dtype.
+        self._embedding_scale = torch.tensor(spec.embedding_scale, dtype=target.backend.dtype).item()
         self._layers: list[tuple[Attention | DeltaNet, Mlp | Experts, bool]] = []
         attending = [index for index in layers if index not in spec.delta_layers]
         recurrent = [index for index in layers if index in spec.delta_layers]
@@ -63,7 +65,7 @@ class Stage:
             for mixer, mlp, is_output in self._layers
             if isinstance(mixer, Attention) and mixer.gate is None and isinstance(mlp, Mlp)
         ]
-        self._fused = self.cache.fuse(dense) if len(dense) == len(layers) else None
+        self._fused = self.cache.fuse(dense) if len(dense) == len(layers) and not spec.output_norms else None
         self._backend, self._size, self._hidden_size = target.backend, size, spec.hidden_size
         self._moves_in_view = self.cache.views_move and size.spare_blocks > 0
         limits = [mlp.routed.most_graph_rows for mlp in self.mlps if isinstance(mlp, Experts)]
@@ -132,6 +134,8 @@ class Stage:
         if self._moves_in_view:
             view.move()
         x = self._embed(inputs["tokens"]) if self._embed else inputs["hidden"]
+        if self._embed and self._embedding_scale != 1:
+            x = x * self._embedding_scale
         if self._fused and not through_mlp:
             return self._fused(view, x)
         outputs = []

@@ -54,6 +54,9 @@ def randomise(model, seed):
             else:
                 gain = 0.6 if "o_proj" in name else 1.5  # attention alone would settle into a loop
                 weight.copy_(noise * (1.0 if "embed" in name else gain * weight.shape[-1] ** -0.5))
+        for name, bias in model.named_buffers():
+            if "e_score_correction_bias" in name:
+                bias.copy_(0.2 * torch.randn(bias.shape, generator=generator))
     return model
 
 

@@ -58,10 +58,11 @@ def test_contenders_are_compared_on_each_set(llama, compare, tmp_path, capsys, r
     assert "lookup/width:3/stages:3" in (tmp_path / "a/plot.svg").read_text()
 
 
-def test_a_contender_runs_in_a_process_of_its_own(llama, compare, capsys):
+def test_a_contender_runs_in_a_process_of_its_own(llama, compare, capfd):
     result = compare(llama, BenchConfig(["none"], rounds=1, interleave=False), apart=True)["contenders"]["none"]
-    assert "One round cannot tell" in capsys.readouterr().out
+    assert "One round cannot tell" in (shown := capfd.readouterr()).out
     assert result["same_text"] == "4/4" and 0.1 < result["peak_memory_gb"] < 10
+    assert "Traceback" not in shown.err
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,24 @@ WINDOW = {"use_sliding_window": True, "sliding_window": 8}
 ALTERNATING = {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
 LLAMA3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LONGROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1, 1.5, 2],
+    "long_factor": [2, 5, 9],
+    "partial_rotary_factor": 0.75,
+}
+GEMMA = {"sliding_window": 8, "query_pre_attn_scalar": 12, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+GEMMA |= {"tie_word_embeddings": False}  # Tied to a scaled embedding, random weights only repeat the last token.
+GLM = {
+    "n_routed_experts": 9,
+    "n_group": 3,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 16,
+    "routed_scaling_factor": 2.5,
+    "use_qk_norm": True,
+    "attention_bias": True,
+}
 FAMILIES = {
     "llama2": (
         "llama",
@@ -36,6 +54,12 @@ FAMILIES = {
     "qwen3_moe": ("qwen3_moe", models.EXPERTS | {"mlp_only_layers": [1], "norm_topk_prob": False}),
     "qwen3_5": ("qwen3_5_text", models.HYBRID | {"attention_bias": True}),
     "qwen3_5_moe": ("qwen3_5_moe_text", models.HYBRID | models.EXPERTS | {"shared_expert_intermediate_size": 16}),
+    "gemma3": ("gemma3_text", ALTERNATING | GEMMA),
+    "phi3": ("phi3", {"sliding_window": 8}),
+    "phi4": ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 400}),
+    "mixtral": ("mixtral", {"sliding_window": 8, "num_local_experts": 4}),
+    "glm4_moe": ("glm4_moe", GLM),
+    "gpt_oss": ("gpt_oss", {"sliding_window": 8, "num_local_experts": 4, "num_experts_per_tok": 2}),
 }
 
 
@@ -72,6 +96,40 @@ def test_logits_and_300_tokens_equal_transformers(tmp_path, family):
             (result,) = llm.generate([prompt], SamplingParams(max_tokens=300))
         assert result.token_ids == plain.token_ids
         assert (result.stats["accepted"] > 100) == (place is half_right)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "glm4_moe", "qwen3_5_moe"])
+def test_experts_in_one_tensor_and_apart_are_the_same(tmp_path, family):
+    (model_type, changes), prompt, results = FAMILIES[family], models.random_prompt(9), []
+    for apart in (True, False):
+        model = models.save_model(tmp_path / str(apart), model_type, save={"save_original_format": apart}, **changes)
+        assert any(".experts.0." in name for name in load_file(Path(model, "model.safetensors"))) == apart
+        with local(model, 2) as llm:
+            results += llm.generate([prompt], SamplingParams(max_tokens=20, logprobs=3))
+    assert results[0].logprobs == results[1].logprobs and models.is_greedy(model, prompt, results[0].token_ids)
+
+
+def test_a_longer_context_has_longropes_long_factors(tmp_path):
+    model, prompt = models.save_model(tmp_path, "phi3", **FAMILIES["phi4"][1]), models.random_prompt(401)
+    with local(model) as llm, pytest.raises(InputError, match=r"400.*max_context"):
+        llm.generate([prompt])
+    with local(model, max_context=500) as llm:
+        (result,) = llm.generate([prompt], SamplingParams(max_tokens=10, logprobs=5))
+    assert_logprobs(model, prompt, result, 1e-3)
+
+
+def test_the_text_model_of_a_multimodal_gemma(tmp_path, caplog):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = models.SHAPE | GEMMA | {"num_hidden_layers": 7, "tie_word_embeddings": True}
+    config = transformers.AutoConfig.for_model("gemma3", text_config=text, vision_config=vision)
+    whole = models.randomise(transformers.AutoModelForImageTextToText.from_config(config), 0)
+    whole.save_pretrained(tmp_path)
+    prompt = models.random_prompt(20)
+    with caplog.at_level("INFO", "spd"), local(tmp_path, 3) as llm:
+        (result,) = llm.generate([prompt], SamplingParams(max_tokens=0, prompt_logprobs=0))
+    expected = whole.double()(torch.tensor([prompt])).logits[0].log_softmax(1)[range(19), prompt[1:]]
+    assert [each["logprob"] for each in result.prompt_logprobs[1:]] == pytest.approx(expected.tolist(), abs=1e-3)
+    assert "no part of its text model" in caplog.text
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -134,7 +192,8 @@ def test_the_old_rope_spelling_means_the_same(tmp_path):
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"model_type": "custom", "auto_map": {"AutoConfig": "code.Config"}}, "custom"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"model_type": "deepseek_v3", "kv_lora_rank": 512}, "latent attention"),
+        ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
         ({"rope_parameters": ..., "rope_scaling": {"type": "spiral"}}, "spiral"),
         ({"hidden_act": "gelu"}, "gelu"),

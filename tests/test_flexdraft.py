@@ -13,6 +13,7 @@ from spd.speculation.flexdraft.network import Text
 from tests import models
 from tests.drafters import local
 from tests.heads import random_flex, reference_features
+from tests.test_families import FAMILIES
 from tests.test_rounds import MIXED, PROMPTS, total
 from tests.test_training import train
 
@@ -48,8 +49,11 @@ def spy_on_logits(llm):
         ({"model_type": "mistral", "sliding_window": 7}, "float64"),
         ({"model_type": "mistral", "sliding_window": 7}, "float32"),
         ({"model_type": "qwen3_moe", **models.EXPERTS}, "float64"),
+        ({"model_type": "gemma3_text", **FAMILIES["gemma3"][1], **models.ALTERNATING, "sliding_window": 7}, "float32"),
+        ({"model_type": "phi3"}, "float32"),
+        ({"model_type": "gpt_oss", **FAMILIES["gpt_oss"][1]}, "float32"),
     ],
-    ids=["qwen3", "window", "window-native", "experts"],
+    ids=["qwen3", "window", "window-native", "experts", "gemma3", "phi3", "gpt_oss"],
 )
 def test_training_and_decoding_give_the_same_logits(tmp_path, shape, dtype, parallel_batch):
     model = models.save_model(tmp_path / "model", **shape)

@@ -10,8 +10,12 @@ from spd.stages.backends import native
 from spd.stages.backends.interface import AttentionLayer, Norm
 from spd.stages.backends.native.backend import NativeBackend
 from spd.stages.backends.torch.backend import TorchBackend
+from spd.stages.backends.triton.checks import Checks
+from spd.stages.backends.triton.interpreter import Interpreter
 from spd.stages.families import describe_model
+from spd.stages.packed import Code, Packing
 from spd.stages.packet import PacketBuilder
+from spd.stages.spec import Gate
 from tests import models
 from tests.drafters import Oracle, local, scattered
 
@@ -23,9 +27,10 @@ every_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, t
 @every_kernel
 @every_dtype
 @pytest.mark.parametrize(
-    ("outputs", "inputs", "gated"), [(1, 7, False), (42, 33, True), (400, 300, False), (320, 3000, True)]
+    ("outputs", "inputs", "gate"),
+    [(1, 7, Gate.NONE), (42, 33, Gate.CLAMPED), (400, 300, Gate.NONE), (320, 3000, Gate.SILU), (42, 33, Gate.GELU)],
 )
-def test_linear(avx2, dtype, outputs, inputs, gated):
+def test_linear(avx2, dtype, outputs, inputs, gate):
     torch.manual_seed(0)
     weight, scale, bias = (
         (torch.randn(outputs, inputs) * inputs**-0.5).to(dtype),
@@ -33,16 +38,47 @@ def test_linear(avx2, dtype, outputs, inputs, gated):
         torch.randn(outputs),
     )
     ours, theirs = (
-        backend.linear(weight.split(19), outputs, inputs, norm=backend.norm(scale, 1e-5), bias=bias, gated=gated)
+        backend.linear(weight.split(19), outputs, inputs, norm=backend.norm(scale, 1e-5), bias=bias, gate=gate)
         for backend in (NativeBackend(dtype, avx2), REFERENCE)
     )
-    x, residual = torch.randn(61, inputs), torch.randn(61, outputs // (1 + gated))
+    x, residual = torch.randn(61, inputs), torch.randn(61, outputs // (1 + bool(gate)))
     whole = ours(x, residual)
     torch.testing.assert_close(whole, theirs(x.double(), residual.double()).float(), atol=2e-5, rtol=2e-5)
     assert torch.equal(ours.rows(torch.arange(outputs)), weight.float())
     for rows, threads in [(1, 1), (1, 3), (2, 2), (3, 1), (4, 1), (5, 2), (6, 1), (13, 3)]:
         torch.set_num_threads(threads)
         assert torch.equal(ours(x[-rows:], residual[-rows:]), whole[-rows:])
+
+
+PACKED = [  # (outputs, inputs, packing). Some rows end in part of a group, and some are shorter than one.
+    (150, 72, Packing(Code.INT8, 32, torch.bfloat16)),
+    (34, 40, Packing(Code.INT8, 64, torch.float32, has_zeros=True)),
+    (18, 2600, Packing(Code.INT4, 32, torch.bfloat16)),
+    (230, 1024, Packing(Code.INT4, 512, torch.float16, has_zeros=True)),
+    (66, 264, Packing(Code.FP8, 128, torch.float32)),
+    (96, 96, Packing(Code.FP4, 32, torch.bfloat16)),
+]
+
+
+@pytest.mark.parametrize(("outputs", "inputs", "packing"), PACKED, ids=str)
+def test_packed_linear(outputs, inputs, packing):
+    torch.manual_seed(0)
+    weight = Checks(Interpreter(), torch.float32).random_weight(packing, outputs, inputs, seed=0)
+    if packing.code == Code.FP8:
+        weight.codes[0, :254] = torch.tensor([*range(127), *range(128, 255)])  # every value but NaN
+    x, expected, results = torch.randn(130, inputs), weight.unpacked(torch.float64), []
+    for avx2, avx512 in [(False, False), (True, False), (True, True)]:
+        backend = NativeBackend(torch.bfloat16, avx2)
+        backend.avx512 &= avx512
+        ours = backend.linear([weight[:19], weight[19:]], outputs, inputs, packing=packing)
+        results.append(whole := ours(x))
+        torch.testing.assert_close(whole.double(), x.double() @ expected.T, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(ours(torch.eye(inputs)[:300]).T, expected[:, :300].float(), atol=1e-7, rtol=1e-6)
+        assert torch.equal(ours.rows(torch.arange(outputs)), expected.float())
+        for rows in range(1, 19):
+            torch.set_num_threads(1 + rows % 3)
+            assert torch.equal(ours(x[-rows:]), whole[-rows:])
+    assert torch.equal(results[1], results[2]), "AVX-512 gives the bits of AVX2"
 
 
 def attend(backend, spec, window, qkv, chunk):

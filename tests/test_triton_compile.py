@@ -7,18 +7,27 @@ import pytest
 import torch
 
 from spd.engine.bench.gpu.shapes import SHAPES
-from spd.stages.backends.interface import AttentionLayer, DeltaLayer, Norm
+from spd.stages.backends.interface import AttentionLayer, DeltaLayer, ExpertWeights, Norm
 from spd.stages.backends.sampler import Settings
 from spd.stages.backends.triton import attention, experts, linear, norm, recurrence, sampling, tiles, writes
 from spd.stages.backends.triton.backend import TritonBackend
 from spd.stages.families import describe_model
+from spd.stages.loading.quantising import PACKINGS
+from spd.stages.matrix import Matrix
+from spd.stages.packed import Code, Packing
 from spd.stages.packet import CacheSize, PacketBuilder
+from spd.stages.spec import Gate
 from tests.compiler import SHARED_MEMORY, AbsentCard, report
 
-DTYPE = torch.bfloat16
+DTYPE, NONE = torch.bfloat16, Gate.NONE
 SPECS = {name: describe_model(shape) for name, shape in SHAPES.items()}
 DENSE = [SPECS["llama-8b"], SPECS["llama-70b"]]
 PHI_3 = replace(DENSE[0], head_dim=96, kv_heads=32, rotary_frequencies=[1.0] * 48)
+GPT_OSS = describe_model({"model_type": "gpt_oss"})  # transformers' defaults are the 120B's.
+GLM = describe_model({"model_type": "glm4_moe", "n_group": 4, "topk_group": 2})
+AWQ, BLOCK_FP8 = Packing(Code.INT4, 128, torch.float16, has_zeros=True), Packing(Code.FP8, 128, torch.float32)
+PACKED = [(PACKINGS["int8"], Gate.GELU), (PACKINGS["int4"], NONE), (AWQ, Gate.SILU), (BLOCK_FP8, NONE)]
+EXPERTS = [(SPECS["qwen3-30b-a3b"], None), (GPT_OSS, Packing(Code.FP4, 32, DTYPE)), (GLM, BLOCK_FP8)]
 # A kernel's last argument is EARLY, and so is one helper's.
 KERNELS = {
     name
@@ -40,31 +49,38 @@ def packet(rows):
     return builder.build()
 
 
-def every_tile(card, share=1.0):
-    return {tile for each in tiles.candidates(DTYPE, card.shared_memory, share).values() for tile in each}
+def every_tile(card, share=1.0, packing=None):
+    return {tile for each in tiles.candidates(DTYPE, card.shared_memory, share, packing).values() for tile in each}
 
 
 def launch_everything(card, rows):
     backend = TritonBackend(card, DTYPE, checked=False)
     for spec in DENSE:
         hidden, inner, qkv = spec.hidden_size, spec.intermediate_size, (spec.heads + 2 * spec.kv_heads) * spec.head_dim
-        maps = [(qkv, hidden, False), (hidden, hidden, False), (2 * inner, hidden, True), (hidden, inner, False)]
-        for outputs, inputs, gated in [*maps, (spec.vocab_size, hidden, False)]:
-            each = backend.linear([], outputs, inputs, gated=gated)
+        maps = [(qkv, hidden, NONE), (hidden, hidden, NONE), (2 * inner, hidden, Gate.SILU), (hidden, inner, NONE)]
+        for outputs, inputs, gate in [*maps, (spec.vocab_size, hidden, NONE)]:
+            each = backend.linear([], outputs, inputs, gate=gate)
             for each.tiling in ({1: tile} for tile in every_tile(card)):
-                each(empty(rows, inputs), empty(rows, outputs // (1 + gated)) if rows > 1 else None)
+                each(empty(rows, inputs), empty(rows, outputs // (1 + bool(gate))) if rows > 1 else None)
         backend.norm(empty(hidden), 1e-5)(empty(rows, hidden))
 
-    for spec in [*DENSE, SPECS["qwen3.5-4b"], PHI_3]:
+    for packing, gate in PACKED:
+        each = backend.linear([], 4096, 4096, gate=gate, packing=packing)
+        for each.tiling in ({1: tile} for tile in every_tile(card, packing=packing)):
+            each(empty(rows, 4096))
+
+    for spec in [*DENSE, SPECS["qwen3.5-4b"], PHI_3, GPT_OSS]:
         cache, gain = backend.cache(spec, 2, 4 + rows), backend.norm(empty(spec.head_dim), 1e-5, spec.norm_offset)
-        layer = AttentionLayer(1, rows - 1, *[gain if spec.qk_norm else None] * 2)
+        sinks = empty(spec.heads, dtype=torch.float32)
+        layer = AttentionLayer(1, rows - 1, *[gain if spec.qk_norm else None] * 2, sinks if spec.sinks else None)
         cache.view(packet(rows)).attend(layer, empty(rows, (spec.heads + 2 * spec.kv_heads) * spec.head_dim))
         cache.move(np.ones((rows, 2), np.int32))
 
-    spec = SPECS["qwen3-30b-a3b"]
-    routed = backend.experts(spec, [])
-    for routed.tiling in ({1: tile} for tile in every_tile(card, 2 * spec.active_experts / spec.experts)):
-        routed(empty(rows, spec.hidden_size), empty(rows, spec.experts))
+    for spec, packing in EXPERTS:
+        matrix, score_bias = Matrix(0, 0, list, packing), empty(spec.experts, dtype=torch.float32)
+        routed = backend.experts(spec, [ExpertWeights([matrix], matrix)], score_bias if spec.sigmoid_routing else None)
+        for routed.tiling in ({1: tile} for tile in every_tile(card, 2 * spec.active_experts / spec.experts, packing)):
+            routed(empty(rows, spec.hidden_size), empty(rows, spec.experts))
 
     spec = SPECS["qwen3.5-4b"]
     states, heads = backend.recurrent_cache(spec, 1, CacheSize(1, 2, rows, rows, 1, 0)), spec.delta_value_heads

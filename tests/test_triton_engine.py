@@ -15,6 +15,7 @@ from tests import doubles, models
 from tests.drafters import Oracle, local, scattered
 from tests.heads import random_arbitrator, random_flex, random_head, spy_on_logits
 from tests.processes import SPD, read_lines, run, write_lines
+from tests.test_families import FAMILIES, assert_logprobs
 
 TRITON = {"kernels": "triton", "dtype": "float32", "max_context": 48, "max_rows": 16}
 PROMPTS, TOKENS = [models.random_prompt(length, length) for length in (2, 19)], 7
@@ -30,6 +31,15 @@ SHAPES = {
 @pytest.fixture(scope="module")
 def dense(tmp_path_factory):
     return models.save_model(tmp_path_factory.mktemp("dense"), **SHAPES["dense"])
+
+
+@pytest.mark.parametrize("family", ["gemma3", "phi4", "glm4_moe", "gpt_oss"])
+def test_the_families_that_need_more_of_the_kernels(tmp_path, family):
+    model_type, changes = FAMILIES[family]
+    model = models.save_model(tmp_path, model_type, num_hidden_layers=3, **changes)
+    with local(model, **TRITON) as llm:
+        (result,) = llm.generate(PROMPTS[1:], SamplingParams(max_tokens=3, logprobs=9))
+    assert_logprobs(model, PROMPTS[1], result, 1e-3)
 
 
 def oracle(answers, kind):

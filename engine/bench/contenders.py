@@ -11,7 +11,7 @@ import torch
 
 from spd.configs.schema import Config, SpeculationConfig
 from spd.engine.bench.baselines import Chain, LockStep, RandomArbitration
-from spd.engine.bench.gguf_file import suits_gguf
+from spd.engine.bench.gguf_file import GGUF_KINDS, suits_gguf
 from spd.engine.bench.outcome import Engine, Outcome
 from spd.engine.bench.peers import Transformers, llama_cpp_engine
 from spd.engine.core.totals import Totals
@@ -21,17 +21,18 @@ from spd.speculation.draft.method import WIDTH, draft_fields
 from spd.speculation.method import MethodMaker
 from spd.speculation.registry import METHODS, method_class
 from spd.stages.errors import InputError
+from spd.stages.loading.quantising import PACKINGS
 from spd.stages.spec import ModelSpec
 
 # READS lists the `speculation` settings that each spd contender reads. OPTIONS lists every contender's options.
 READS = {name: ("width", *method_class(name).reads) for name in METHODS} | {"none": (), "chain": ("width",)}
 READS |= dict.fromkeys(("lockstep", "random"), ("width", "model"))
-SHARED = ("stages", "dedicated_head", "max_batch", "threads", "target", "prefix")
+SHARED = ("stages", "dedicated_head", "max_batch", "threads", "target", "prefix", "quantization")
 OPTIONS = {name: (*SHARED, *keys) for name, keys in READS.items()}
 OPTIONS["random"] += ("keep",)
 OPTIONS["transformers"] = ("dtype", "threads", "lookup", "max_batch")
-OPTIONS["llama.cpp"] = ("dtype", "threads", "lookup", "flash")
-KINDS: dict[str, type] = dict.fromkeys(("dtype", "target", "model", "head", "rule"), str)
+OPTIONS["llama.cpp"] = ("dtype", "threads", "lookup", "flash", "quantization")
+KINDS: dict[str, type] = dict.fromkeys(("dtype", "target", "model", "head", "rule", "quantization"), str)
 KINDS |= dict.fromkeys(("keep", "confidence", "threshold"), float)  # the others are whole numbers
 SWITCHES = ("dedicated_head", "calibrate", "prefix")
 LOSSY = ("cospec", "random")
@@ -48,13 +49,20 @@ def default_contenders(config: Config, spec: ModelSpec) -> list[str]:
     llama = ["llama.cpp", "llama.cpp/lookup:2"] if _llama_cpp_obstacle(spec) is None else []
     if config.bench.long:
         return ["none", method, f"{method}/prefix:0", *llama[:1]]
-    return [method, "none", f"{method}/stages:1", "transformers", "transformers/lookup:3", *llama]
+    if llama and not config.quantization:
+        llama += [f"llama.cpp/quantization:{kind}" for kind in GGUF_KINDS.values()]
+    is_plain = not (config.quantization or spec.quantised)
+    return [method, "none", f"{method}/stages:1", *["transformers", "transformers/lookup:3"] * is_plain, *llama]
 
 
 def _llama_cpp_obstacle(spec: ModelSpec) -> str | None:
     if not (find_spec("llama_cpp") and find_spec("gguf")):
         return "is not installed. Install it with pip install '.[peers]'"
-    return None if suits_gguf(spec) else "runs only Llama models here, without biases or YaRN. Leave it out"
+    return (
+        None
+        if suits_gguf(spec)
+        else "runs only unquantised Llama checkpoints here, without biases or YaRN. Leave it out"
+    )
 
 
 @dataclass
@@ -81,11 +89,14 @@ class Contender:
                 ) from None
         if method == "random" and not 0 <= options.get("keep", -1) <= 1:
             raise InputError(f"{label} needs the share of mismatches to keep, from 0 to 1, as in random/keep:0.5.")
+        kinds = list(GGUF_KINDS.values() if method == "llama.cpp" else PACKINGS)
+        if options.get("quantization", kinds[0]) not in kinds:
+            raise InputError(f"In {label}, quantization must be one of: {', '.join(kinds)}.")
         return cls(label, method, options)
 
     @property
     def lossless(self) -> bool:
-        return self.method not in LOSSY and "target" not in self.options
+        return self.method not in LOSSY and not self.options.keys() & {"target", "quantization"}
 
     def config(self, given: Config) -> Config:
         """Returns an spd contender's config: the benchmark's settings that its method reads, then its own options."""
@@ -98,6 +109,7 @@ class Contender:
         return replace(
             given,
             model=options.get("target", given.model),
+            quantization=options.get("quantization", given.quantization),
             pipeline=replace(layout, dedicated_head=options.get("dedicated_head", layout.dedicated_head)),
             speculation=SpeculationConfig(self.method, **settings),
             cache=replace(given.cache, prefix=options.get("prefix", given.cache.prefix)),
@@ -139,11 +151,12 @@ class Ours:
         for _ in pipeline.engine.run(pipeline.engine.in_order(requests)):
             pass
         plain = pipeline.method.name == "none" and pipeline.config.max_batch == 1
-        weights = sum(plan.spec.layer_costs) + plan.spec.embedding_parameters
+        spec, item = plan.spec, getattr(torch, plan.dtype).itemsize
+        read = sum(spec.layer_bytes(layer, item, active=True) for layer in range(spec.num_layers))
         return Outcome(
             pipeline.driver.totals,
             [request.result().token_ids for request in requests],
             stages=len(plan.split),
             threads=pipeline.rank.threads,
-            bytes_per_token=weights * getattr(torch, plan.dtype).itemsize if plain else 0,
+            bytes_per_token=read + spec.lm_head_bytes(item) if plain else 0,
         )

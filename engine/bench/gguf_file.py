@@ -6,15 +6,17 @@ import torch
 from torch import Tensor
 
 from spd.stages.errors import InputError
+from spd.stages.loading.model import open_weights
 from spd.stages.loading.source import Source
-from spd.stages.loading.weights import Checkpoint
-from spd.stages.spec import ModelSpec
+from spd.stages.spec import Gate, ModelSpec
 
 KINDS = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
+GGUF_KINDS = {"int8": "Q8_0", "int4": "Q4_0"}  # llama.cpp's forms with the bits of ours
 
 
 def suits_gguf(spec: ModelSpec) -> bool:
-    return spec.family == "llama" and spec.rotary_scale == 1 and not (spec.qkv_bias or spec.mlp_bias)
+    is_plain = spec.rotary_scale == 1 and spec.gate == Gate.SILU and not (spec.qkv_bias or spec.mlp_bias)
+    return spec.family == "llama" and is_plain and not spec.quantised
 
 
 def write_gguf(path: Path, source: Source, spec: ModelSpec, dtype: str) -> None:
@@ -22,7 +24,7 @@ def write_gguf(path: Path, source: Source, spec: ModelSpec, dtype: str) -> None:
 
     if dtype not in KINDS:
         raise InputError(f"llama.cpp has no {dtype}. Use one of: {', '.join(KINDS)}.")
-    weights, hidden, inner = Checkpoint(source), spec.hidden_size, spec.intermediate_size
+    weights, hidden, inner = open_weights(source), spec.hidden_size, spec.intermediate_size
     writer = gguf.GGUFWriter(path, "llama", use_temp_file=True)
     base = spec.rotary_frequencies[1] ** (-spec.head_dim / 2)
     for add, value in [

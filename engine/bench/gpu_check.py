@@ -26,6 +26,7 @@ from spd.engine.bench.gpu.correctness import Skipped
 from spd.engine.bench.gpu.shapes import SHAPES, Shape
 from spd.engine.bench.gpu.timing import Figures, Workload
 from spd.stages.families import describe_model
+from spd.stages.loading.quantising import PACKINGS
 
 CHECKED_SHAPE, CHECKED_LAYERS = "llama-1b", 4  # a fault shows in any layer, and rounding grows with depth
 GOAL_SHAPE = "llama-8b"
@@ -129,6 +130,9 @@ class GpuCheck:
         for kernels in goals.BACKENDS:
             measure(kernels, f"kernels={kernels}", timing.time_spd, kernels)
             measure(kernels, f"trees with kernels={kernels}", timing.time_trees, kernels)
+        for packed in PACKINGS:
+            step = partial(timing.time_spd, shape, device, workload, "triton", packed)
+            self._step(f"{name}, kernels=triton quantization={packed}", step, describe)
         measure("transformers", "transformers", timing.time_transformers, False)
         measure("compiled transformers", "compiled transformers", timing.time_transformers, True)
         measure("vLLM", "vLLM", timing.time_vllm)

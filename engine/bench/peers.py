@@ -13,14 +13,12 @@ import numpy as np
 import torch
 
 from spd.configs.schema import Config
-from spd.engine.bench.gguf_file import write_gguf
+from spd.engine.bench.gguf_file import GGUF_KINDS, write_gguf
 from spd.engine.bench.outcome import Engine, Outcome
 from spd.engine.planning.memory import usable_cores
-from spd.engine.planning.plan import choose_device
+from spd.engine.planning.plan import choose_device, find_model
 from spd.engine.requests.request import Request
 from spd.stages.errors import InputError
-from spd.stages.families import describe_model
-from spd.stages.loading.source import Source
 
 LLAMA_BATCH = 512  # llama.cpp's own default batch size
 
@@ -31,6 +29,8 @@ class Transformers:
     def __init__(self, config: Config, options: dict[str, Any]) -> None:
         from transformers import AutoModelForCausalLM
 
+        if config.quantization or config.adapter:
+            raise InputError("This contender takes no quantization= and no adapter=. Leave it out of bench.contenders.")
         torch.set_num_threads(options.get("threads", usable_cores()))
         self._device = choose_device(config)
         self._model = AutoModelForCausalLM.from_pretrained(
@@ -81,16 +81,23 @@ def llama_cpp_engine(config: Config, options: dict[str, Any], context: int) -> I
     import llama_cpp as api
     from llama_cpp._logger import set_verbose
 
-    source = Source.of_model(config.model, config.revision)
-    spec = describe_model(source.read_json("config.json"))
+    source, spec = find_model(config)
+    kind = options.get("quantization", GGUF_KINDS.get(config.quantization or "", config.quantization))
+    if kind not in (None, *GGUF_KINDS.values()):
+        raise InputError(f"llama.cpp has no {kind}. Give it a form of its own, as in llama.cpp/quantization:Q8_0.")
     dtype = options.get("dtype", spec.dtype if config.dtype == "auto" else config.dtype)
     api.llama_backend_init()
     set_verbose(False)
     with tempfile.TemporaryDirectory() as folder:
-        write_gguf(Path(folder, "model.gguf"), source, spec, dtype)
+        write_gguf(path := Path(folder, "model.gguf"), source, spec, dtype)
+        if kind:  # by llama.cpp's own quantiser, with its defaults
+            packing = api.llama_model_quantize_default_params()
+            packing.ftype, plain, path = getattr(api, f"LLAMA_FTYPE_MOSTLY_{kind}"), path, Path(folder, "packed.gguf")
+            if api.llama_model_quantize(bytes(plain), bytes(path), packing):
+                raise InputError(f"llama.cpp could not quantise {config.model} to {kind}. Leave that contender out.")
         placing = api.llama_model_default_params()
         placing.n_gpu_layers = spec.num_layers + 1 if choose_device(config) == "cuda" else 0
-        model = api.llama_model_load_from_file(bytes(Path(folder, "model.gguf")), placing)
+        model = api.llama_model_load_from_file(bytes(path), placing)
         settings = api.llama_context_default_params()
         settings.n_ctx, settings.n_batch = context + options.get("lookup", 0), LLAMA_BATCH
         settings.n_threads = settings.n_threads_batch = options.get("threads", usable_cores())

@@ -31,12 +31,10 @@ from spd.engine.jobs.lines import Line
 from spd.engine.jobs.paths import check_paths, save_report
 from spd.engine.jobs.reader import JobFile
 from spd.engine.planning.memory import usable_cores
-from spd.engine.planning.plan import choose_device, make_plan
+from spd.engine.planning.plan import choose_device, find_model, make_plan
 from spd.engine.requests import params
 from spd.engine.requests.prompts import Style
 from spd.stages.errors import InputError
-from spd.stages.families import describe_model
-from spd.stages.loading.source import Source
 from spd.stages.spec import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -50,7 +48,7 @@ def bench(config: Config) -> int:
     if config.pipeline.stages is None and config.pipeline.layers is None:
         config = replace(config, pipeline=replace(config.pipeline, stages=4 if config.bench.host else 2))
     settings, device = config.bench, torch.device(choose_device(config))
-    spec = describe_model(Source.of_model(config.model, config.revision).read_json("config.json"))
+    _, spec = find_model(config)
     labels = dict.fromkeys(settings.contenders or default_contenders(config, spec))
     contenders = [Contender.parse(label, spec) for label in labels]
     _check(config, contenders, spec)
@@ -78,7 +76,7 @@ def bench(config: Config) -> int:
 def _measure(
     config: Config, contenders: list[Contender], sampling: dict[str, Any], interleaved: bool
 ) -> dict[str, Any]:
-    settings, device, sets = config.bench, torch.device(choose_device(config)), _read_sets(config)
+    settings, device, sets = config.bench, torch.device(choose_device(config)), read_sets(config)
     rounds: dict[str, Rounds] = {contender.label: [] for contender in contenders}
     readings: dict[int, list[float]] = {}  # memory bandwidth readings, by thread count
     by_prompt = all(each.options.get("max_batch", config.max_batch or 1) == 1 for each in contenders)
@@ -173,7 +171,7 @@ def _check_simulation(settings: BenchConfig, contenders: list[Contender], spec: 
         )
 
 
-def _read_sets(config: Config) -> dict[str, list[Line]]:
+def read_sets(config: Config) -> dict[str, list[Line]]:
     """Reads the prompt sets. `input` is a job file, or a folder with one job file per set."""
     path, sets = Path(config.input or BUILT_IN), {}
     style = Style(config.chat, config.system_prompt, config.chat_template_kwargs)
@@ -208,7 +206,7 @@ def _warn_of_other_texts(contenders: list[Contender], results: dict[str, Any]) -
 
 def _record(config: Config, contenders: list[Contender], stages: int | None = None) -> dict[str, Tape]:
     """Runs each contender once for real. `stages` overrides the count of those that do not name their own."""
-    sets, sampling, settings = _read_sets(config), DEFAULT_SAMPLING | params.checked(config.sampling), config.bench
+    sets, sampling, settings = read_sets(config), DEFAULT_SAMPLING | params.checked(config.sampling), config.bench
     if stages:
         config = replace(config, pipeline=replace(config.pipeline, stages=stages, layers=None))
     tapes = {}

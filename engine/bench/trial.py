@@ -18,12 +18,10 @@ from spd.engine.bench.contenders import Contender
 from spd.engine.bench.outcome import Outcome
 from spd.engine.jobs.answers import load_checker
 from spd.engine.jobs.lines import Line
-from spd.engine.planning.plan import choose_device
+from spd.engine.planning.plan import choose_device, find_model
 from spd.engine.requests.prompts import RequestMaker, request_maker
 from spd.engine.requests.request import Request
 from spd.stages.errors import InputError
-from spd.stages.families import describe_model
-from spd.stages.loading.source import Source
 
 WARM_UP = {"max_tokens": 4, "min_tokens": 0}
 WARM_UP_PROMPT = 64  # tokens
@@ -32,9 +30,7 @@ EXIT_SECONDS = 30
 
 
 def maker_of(config: Config) -> RequestMaker:
-    source = Source.of_model(config.model, config.revision)
-    spec = describe_model(source.read_json("config.json"))
-    return request_maker(source, spec, config.tokenizer, config.chat_template)
+    return request_maker(*find_model(config), config.tokenizer, config.chat_template)
 
 
 @dataclass
@@ -83,7 +79,9 @@ class Trial:
         first = everything[0]
         # The warm-up's prompt is reversed, so that it leaves nothing of use in a prefix cache.
         warm_up = maker.make(0, first.prompt[:WARM_UP_PROMPT][::-1], first.settings | WARM_UP, Line(0, 0).style)
-        with self.contender.start(self.config, max(each.max_length for each in [*everything, warm_up])) as engine:
+        context = max(each.max_length for each in [*everything, warm_up])
+        # Closing this generator is its normal end, which the ranks must not take for a failure.
+        with self.contender.start(self.config, context) as engine, suppress(GeneratorExit):
             yield engine([warm_up])
             for lines, requests in turns:
                 start = time.perf_counter()

@@ -13,13 +13,18 @@ from pathlib import Path
 from typing import Any
 
 from spd.engine.jobs.lines import STYLE_KEYS, Line
+from spd.engine.planning.plan import Plan
 from spd.engine.requests import params
 from spd.engine.requests.text import Tokenizer
 from spd.stages.loading.source import Source
 
 VERSION = "1"
 TRY_AGAIN = f"{VERSION}-again"  # marks a request that failed while it ran; it matches no line, so a rerun replaces it
-PARTS = ("model, dtype, tokenizer or chat template", "sampling settings or use of cospec", "prompt or chat settings")
+PARTS = (
+    "model, dtype, quantization, adapter, tokenizer or chat template",
+    "sampling settings or use of cospec",
+    "prompt or chat settings",
+)
 LATER_SETTINGS = ("skip_special_tokens", "include_stop_str_in_output", "truncate_prompt_tokens", "prompt_logprobs")
 LATER_LINE_FIELDS = (
     "more_prompts",
@@ -37,15 +42,15 @@ def _hash(value: Any) -> str:
     return sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]
 
 
-def model_hash(source: Source, dtype: str) -> str:
+def model_hash(source: Source, dtype: str, *more: str) -> str:
     """Hashes a hub model by its name and revision, and a local folder by its content, so that it can be moved.
 
-    Large files are sampled at even intervals, and not read whole.
+    Large files are sampled at even intervals, and not read whole. `more` has further patterns of file names.
     """
     if not source.is_local:
         return _hash([source.name, source.revision, dtype])
     content, folder = sha256(), Path(source.name)
-    for pattern in ("config.json", "tokenizer*", "chat_template.jinja", "model*.safetensors"):
+    for pattern in ("config.json", "tokenizer*", "chat_template.jinja", "model*.safetensors", *more):
         for path in sorted(filter(Path.is_file, folder.glob(pattern))):
             size = path.stat().st_size
             with path.open("rb") as file:
@@ -53,6 +58,14 @@ def model_hash(source: Source, dtype: str) -> str:
                     file.seek(offset)
                     content.update(file.read(SAMPLE_BYTES))
     return _hash([content.hexdigest(), dtype])
+
+
+def of_plan(plan: Plan) -> str:
+    """Hashes all that decides the model's logits. Without an adapter, quantization or long RoPE it is `model_hash`."""
+    source, model = plan.source, model_hash(plan.source, plan.dtype)
+    adapter = source.adapter and model_hash(source.adapter_source, plan.dtype, "adapter_*")
+    changes = [adapter, plan.quantization, plan.spec.long_rotary]
+    return _hash([model, changes]) if any(changes) else model
 
 
 def with_tokenizer(model: str, tokenizer: Tokenizer) -> str:

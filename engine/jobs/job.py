@@ -53,7 +53,7 @@ class Job:
         self._pipeline, self._file, self._output = pipeline, file, output
         self._sampling, self._style = sampling, style
         plan, config = pipeline.plan, pipeline.config
-        self._model = fingerprint.model_hash(plan.source, plan.dtype)
+        self._model = fingerprint.of_plan(plan)
         if (config.tokenizer or config.chat_template) and pipeline.maker.tokenizer:
             self._model = fingerprint.with_tokenizer(self._model, pipeline.maker.tokenizer)
         self._lossy = pipeline.method.lossy_settings()

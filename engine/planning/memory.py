@@ -108,7 +108,7 @@ def size_cache(
         if weights >= free:
             raise InputError(
                 f"The model does not fit: the weights of rank {', '.join(map(str, ranks))} need "
-                f"{weights / 1e9:.1f} GB, and {name} has {free / 1e9:.1f} GB free. Use more devices, or a 16-bit dtype."
+                f"{weights / 1e9:.1f} GB, and {name} has {free / 1e9:.1f} GB free. {_ways_to_fit(plan)}"
             )
         rooms.append(Room.of(int(fraction * (free - weights)), [needs[rank] for rank in ranks], block))
 
@@ -131,6 +131,18 @@ def size_cache(
     if config.cache.prefix:
         size = _with_prefixes(config, plan, method, size, rooms)
     return _limited(config, size, rooms, block, "Lower max_batch or cache.tokens, raise cache.memory_fraction")
+
+
+def _ways_to_fit(plan: Plan) -> str:
+    bits = max((bits for layer in plan.spec.layer_bits for bits in layer), default=0)
+    ways = ["more stages, with a GPU each" if plan.device == "cuda" else "more machines"]
+    if getattr(torch, plan.dtype).itemsize > 2 and not bits:
+        ways.append("dtype=bfloat16")
+    if not bits:
+        ways.append("quantization=int8 or int4, which changes the text a little")
+    elif bits >= 8:
+        ways.append("a 4-bit checkpoint" if plan.spec.quantised else "quantization=int4")
+    return f"Use {', or '.join(ways)}."
 
 
 def _with_windows(size: CacheSize, spec: ModelSpec, rooms: list[Room], block_size: int) -> CacheSize:

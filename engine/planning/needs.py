@@ -24,13 +24,13 @@ class MemoryNeeds:
 def rank_needs(plan: Plan, method: Method) -> list[MemoryNeeds]:
     item = getattr(torch, plan.dtype).itemsize
 
-    def of_layers(spec: ModelSpec, layers: range, other_parameters: int, other_caches: int = 0) -> MemoryNeeds:
+    def of_layers(spec: ModelSpec, layers: range, other_bytes: int, other_caches: int = 0) -> MemoryNeeds:
         recurrent = sum(layer in spec.delta_layers for layer in layers)
         state = spec.delta_value_heads * spec.delta_key_dim * spec.delta_value_dim
         state += ring_size(spec, lookahead(plan, method)) * spec.delta_channels
         entry = 2 * spec.kv_heads * spec.head_dim * item
         return MemoryNeeds(
-            weights=(sum(map(spec.layer_parameters, layers)) + other_parameters) * item,
+            weights=sum(spec.layer_bytes(layer, item) for layer in layers) + other_bytes,
             per_token=(len(layers) - recurrent + other_caches) * entry,
             per_request=recurrent * state * max(item, 4),
             per_window_token=sum(spec.window_of(layer) > 0 for layer in layers) * entry,
@@ -42,12 +42,10 @@ def rank_needs(plan: Plan, method: Method) -> list[MemoryNeeds]:
         drafter_parameters = method.stored_parameters if is_driver else 0
         drafter_caches = method.cached_layers if is_driver else 0
         # Stage 0 and a drafter with weights need the embedding, and the driver needs the LM head.
-        embeds = rank == 0 or drafter_parameters > 0
-        tables = max(is_driver, embeds) if spec.tied else is_driver + embeds
-        needs.append(of_layers(spec, layers, tables * spec.embedding_parameters + drafter_parameters, drafter_caches))
+        tables = spec.table_bytes(item, rank == 0 or drafter_parameters > 0, is_driver)
+        needs.append(of_layers(spec, layers, tables + drafter_parameters * item, drafter_caches))
     for model in method.models:
-        tables = (2 - model.tied) * model.embedding_parameters
-        whole = of_layers(model, range(model.num_layers), tables)
+        whole = of_layers(model, range(model.num_layers), model.table_bytes(item))
         needs[-1].weights += whole.weights
         needs[-1].per_token += whole.per_token
         needs[-1].per_request += whole.per_request

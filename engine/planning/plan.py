@@ -19,10 +19,10 @@ from spd.speculation.timings import Timings
 from spd.stages.backends import native
 from spd.stages.backends.choice import choose_kernels
 from spd.stages.errors import InputError
-from spd.stages.families import describe_model
+from spd.stages.loading.model import describe_source
 from spd.stages.loading.source import Source
 from spd.stages.packet import CacheSize
-from spd.stages.spec import ModelSpec
+from spd.stages.spec import Gate, ModelSpec
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +64,7 @@ class Plan:
     timed: bool = False  # whether the ranks time their work after loading
     tunes_split: bool = False  # whether those times may change the split of the next load
     simulation: Simulation | None = None
+    quantization: str | None = None
 
     @property
     def ranks(self) -> int:
@@ -82,7 +83,8 @@ class Plan:
             timings = simulation["timings"] and Timings(**simulation["timings"])
             size = CacheSize(**simulation["size"])
             raw = raw | {"simulation": Simulation(**simulation | {"timings": timings, "size": size})}
-        return replace(cls(**raw), source=Source(**raw["source"]), spec=ModelSpec(**raw["spec"]))
+        spec = ModelSpec(**raw["spec"] | {"gate": Gate(raw["spec"]["gate"])})
+        return replace(cls(**raw), source=Source(**raw["source"]), spec=spec)
 
 
 def require_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
@@ -104,6 +106,8 @@ def check_settings(config: Config) -> None:
             raise InputError(f"{name}={count} is past the limit of {most:,}. Lower it.")
     if not isinstance(config.cache.prefix, bool):
         raise InputError(f"cache.prefix must be true or false, not {config.cache.prefix!r:.80}.")
+    if config.doctor.memory_gb is not None and not 0 < config.doctor.memory_gb < 1e6:
+        raise InputError(f"doctor.memory_gb must be one device's memory, such as 80, not {config.doctor.memory_gb}.")
     if not config.pipeline.timeout >= 1:
         raise InputError(f"pipeline.timeout must be at least 1 second, not {config.pipeline.timeout}.")
     if config.cache.memory_fraction is not None and not 0 < config.cache.memory_fraction <= 1:
@@ -112,6 +116,8 @@ def check_settings(config: Config) -> None:
 
 def choose_device(config: Config) -> str:
     device = config.device
+    if config.doctor.memory_gb is not None and device != "cpu":  # a card that need not be here
+        return "cuda"
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cuda" and not torch.cuda.is_available():
@@ -121,13 +127,18 @@ def choose_device(config: Config) -> str:
     return device
 
 
+def find_model(config: Config) -> tuple[Source, ModelSpec]:
+    source = Source.of_model(config.model, config.revision, config.adapter)
+    return source, describe_source(source, config.quantization, config.max_context)
+
+
 def make_plan(config: Config, started_ranks: int | None, own_method: MethodMaker | None = None) -> tuple[Plan, Method]:
     """Returns the plan and the method. `started_ranks` is torchrun's world size if that is above 1, or else None."""
     check_settings(config)
-    source = Source.of_model(config.model, config.revision)
-    raw = source.read_json("config.json")
-    spec = describe_model(raw)
-    random_weights = source.is_local and raw.get("random_weights") is True
+    source, spec = find_model(config)
+    random_weights = source.is_local and source.read_json("config.json").get("random_weights") is True
+    if random_weights and (spec.quantised or source.adapter):
+        raise InputError("Random weights take no quantization_config and no adapter. Pack them with quantization=.")
     if random_weights:
         log.warning("config.json asks for random weights, so the text will mean nothing.")
     if config.max_context is not None:
@@ -139,7 +150,7 @@ def make_plan(config: Config, started_ranks: int | None, own_method: MethodMaker
     dtype = config.dtype
     if dtype == "auto":
         dtype = spec.dtype if spec.dtype in DTYPES else "float32"
-    kernels = choose_kernels(config.kernels, device, getattr(torch, dtype), spec)
+    kernels = choose_kernels(config.kernels, device, getattr(torch, dtype), spec, config.doctor.memory_gb is None)
     if device == "cpu" and config.kernels == "auto" and native.MISSING:
         log.warning("Using plain PyTorch, which is slower: %s.", native.MISSING)
     if device == "cpu" and kernels == "torch" and config.dtype == "auto" and dtype != "float64":
@@ -147,7 +158,7 @@ def make_plan(config: Config, started_ranks: int | None, own_method: MethodMaker
 
     stages = _count_stages(config, started_ranks)
     method = (own_method or choose_method)(_setup(config, source, spec, device, stages))
-    split = choose_split(config, spec, stages, method)
+    split = choose_split(config, spec, stages, method, getattr(torch, dtype).itemsize, _card_memory(config, device))
     max_rows = config.max_rows or max(MAX_ROWS[device], method.widest)
     if max_rows < method.width and not method.tuned:
         raise InputError(f"speculation.width={method.width} is more than max_rows={max_rows}. Raise max_rows.")
@@ -166,8 +177,16 @@ def make_plan(config: Config, started_ranks: int | None, own_method: MethodMaker
         trace=config.trace is not None,
         transport=config.pipeline.transport,
         random_weights=random_weights,
+        quantization=config.quantization,
     )
     return plan, method
+
+
+def _card_memory(config: Config, device: str) -> int:
+    """The other ranks' GPUs are taken to be like this node's first."""
+    if device != "cuda":
+        return 0
+    return int((config.doctor.memory_gb or 0) * 1e9) or torch.cuda.get_device_properties(0).total_memory
 
 
 def _count_stages(config: Config, started_ranks: int | None) -> int:

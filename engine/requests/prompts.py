@@ -71,7 +71,7 @@ class RequestMaker:
         if len(tokens) + (most != 0) > self.context:
             raise InputError(
                 f"The prompt has {len(tokens)} tokens, which leaves no room in the context of {self.context}. "
-                "Shorten it."
+                "Shorten it, or raise max_context."
             )
         if settings["n"] > 1 and settings["n"] * len(tokens) > MOST_SAMPLED_PROMPT:
             raise InputError(

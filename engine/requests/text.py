@@ -51,6 +51,9 @@ class Tokenizer:
 
     @classmethod
     def load(cls, source: Source) -> "Tokenizer | None":
+        """An adapter's own tokenizer comes first, since it has the tokens and the template that it was trained with."""
+        if source.adapter and (own := cls.load(source.adapter_source)):
+            return own
         for names in VOCABULARY_FILES:
             if found := [path for name in names if (path := source.find(name))]:
                 for name in SETTINGS_FILES:

@@ -22,8 +22,8 @@ from spd.stages.backends.interface import Backend
 from spd.stages.backends.simulated import SimulatedBackend
 from spd.stages.errors import InputError
 from spd.stages.loading.loader import Target
+from spd.stages.loading.model import open_weights
 from spd.stages.loading.random_weights import RandomWeights
-from spd.stages.loading.weights import Checkpoint
 from spd.stages.packet import CacheSize
 from spd.stages.stage import Stage
 
@@ -90,8 +90,8 @@ class Rank:
             backend = make_backend(plan.kernels, self.device, getattr(torch, plan.dtype), plan.graphs)
         if self.measures:
             backend.block_limit = 1  # the caches have one block until `resize` is called
-        weights = RandomWeights(self.device) if plan.random_weights else Checkpoint(plan.source)
-        return Target(backend, plan.spec, weights)
+        weights = RandomWeights(self.device) if plan.random_weights else open_weights(plan.source)
+        return Target(backend, plan.spec, weights, plan.quantization)
 
     @torch.inference_mode()
     def load(self, size: CacheSize, method: Method | None) -> Worker | Driver:
@@ -103,6 +103,7 @@ class Rank:
             own = Stage(target, topology.layers[rank], plan.taps, size)
             return Worker(rank, topology, own, target, self.transport, self.step)
         assert method
+        target.report_unused()
         target.lm_head  # noqa: B018 - loaded first, so that a tied embedding shares its weights
         stage = None if plan.dedicated_head else Stage(target, topology.layers[-1], plan.taps, size)
         numbers = row_numbers(topology.stages, plan.max_rows)

@@ -15,6 +15,8 @@ def make_report(pipeline: Pipeline, sampling: dict[str, Any]) -> dict[str, Any]:
         "revision": plan.source.revision,
         "device": plan.device,
         "dtype": plan.dtype,
+        "quantization": plan.quantization or plan.spec.quantised,
+        "adapter": plan.source.adapter,
         "kernels": pipeline.kernels,
         "max_batch": pipeline.size.states - 1,
         "max_rows": plan.max_rows,

@@ -1,20 +1,24 @@
 """`task=doctor`: shows what a run would do and whether it fits in memory, from the model's config alone."""
 
+import logging
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
 
 from spd.comm.store import Placement, torchrun_place
 from spd.configs.schema import Config, SpeculationConfig
-from spd.engine.planning.memory import size_cache, warn_of_short_context
+from spd.engine.planning.memory import FreeMemory, size_cache, warn_of_short_context
 from spd.engine.planning.needs import rank_needs
-from spd.engine.planning.plan import make_plan
+from spd.engine.planning.plan import Plan, make_plan
 from spd.engine.runtime import tuning
 from spd.engine.runtime.group import transport_kind
 from spd.engine.runtime.rank import Rank
+from spd.speculation.method import Method
 from spd.speculation.stored import needs_download
-from spd.stages.backends.choice import make_backend
+from spd.stages.backends.choice import block_size, make_backend
 from spd.stages.errors import InputError
+from spd.stages.partition import layer_ranges
 
 DOES_NOT_FIT = 1
 
@@ -24,14 +28,31 @@ def doctor(config: Config) -> int:
     started = torchrun_place()
     if started and started.rank != started.size - 1:
         return 0
+    launched = started if started and started.size > 1 else None
     head = config.speculation.head
-    unfetched = head is not None and needs_download(head)
+    unfetched = head if head is not None and needs_download(head) else None
     if unfetched:
         config = replace(config, speculation=SpeculationConfig("none"))
-    plan, method = make_plan(config, started.size if started and started.size > 1 else None)
+    plan, method = make_plan(config, launched.size if launched else None)
+    if config.doctor.memory_gb is None:
+        return _for_this_machine(config, plan, method, launched, unfetched)
+
+    free = int(config.doctor.memory_gb * 1e9)
+    fitting = _fitting_stages(config, plan, free)
+    if fitting and not (launched or config.pipeline.stages or config.pipeline.layers):
+        plan, method = make_plan(_with_stages(config, min(fitting)), None)
+    memories = _devices(plan, free)
+    _print_plan(config, plan, method, plan.kernels, memories, unfetched)
+    code = _print_verdict(config, plan, method, memories)
+    print(_stage_advice(plan, fitting, free))
+    return code
+
+
+def _for_this_machine(
+    config: Config, plan: Plan, method: Method, launched: Placement | None, unfetched: str | None
+) -> int:
     tuning.prepare(config, plan, method)
-    spec, local = plan.spec, config.pipeline.transport == "local"
-    per_node = started.local_size if started and started.size > 1 else plan.ranks
+    local, per_node = config.pipeline.transport == "local", launched.local_size if launched else plan.ranks
     places = [Placement(rank, plan.ranks, rank % per_node, per_node) for rank in range(plan.ranks)]
     ranks = [Rank(plan, place, as_thread=True) for place in places]
     memories = [rank.memory_before_loading() for rank in ranks]
@@ -42,29 +63,87 @@ def doctor(config: Config) -> int:
     backend = make_backend(plan.kernels, ranks[-1].device, getattr(torch, plan.dtype), plan.graphs)
     between = "in-process" if local else transport_kind(plan.device, plan.transport, places[0]).name
     transport = "none" if plan.ranks == 1 else between
-    print(f"model        {config.model}: {spec.family}, {spec.num_layers} layers, context {spec.context}, {plan.dtype}")
-    print(f"kernels      {backend.name}")
-    print(f"transport    {transport}")
+    _print_plan(config, plan, method, f"{backend.name}\ntransport    {transport}", memories, unfetched)
+    try:
+        Rank(plan, places[0], as_thread=local)
+    except InputError as error:
+        print(f"\n{error}")
+        return DOES_NOT_FIT
+    code = _print_verdict(config, plan, method, memories)
+    if code and plan.device == "cuda":
+        free = min(memory.free for memory in memories)
+        print(_stage_advice(plan, _fitting_stages(config, plan, free), free))
+    elif ranks[-1].measures and not code:
+        print("That size is an estimate. A run measures its largest packet, and gives the cache all that is left.")
+    return code
+
+
+def _print_plan(
+    config: Config, plan: Plan, method: Method, kernels: str, memories: list[FreeMemory], unfetched: str | None
+) -> None:
+    spec, packed = plan.spec, plan.quantization or plan.spec.quantised
+    precision = f"{plan.dtype}, quantised ({packed})" if packed else plan.dtype
+    print(f"model        {config.model}: {spec.family}, {spec.num_layers} layers, context {spec.context}, {precision}")
+    if plan.source.adapter:
+        print(f"adapter      {plan.source.adapter}, merged into {plan.source.name}")
+    print(f"kernels      {kernels}")
     if unfetched:
-        print(f"speculation  with {head}, which is not fetched yet: its size and its own split are not counted")
+        print(f"speculation  with {unfetched}, which is not fetched yet: its size and its own split are not counted")
     else:
         used = [name for key in ("model", "head") if (name := method.settings().get(key))]
         print(f"speculation  {', with '.join([method.name, *used])}")
     print(f"\n{'rank':<6}{'layers':<10}{'weights':>10}{'cache per 1k tokens':>22}{'free':>11}  device")
-    for rank, needs, memory in zip(ranks, rank_needs(plan, method), memories, strict=True):
-        index, stages = rank.place.rank, rank.topology.layers
+    stages = layer_ranges(plan.split)
+    for index, (needs, memory) in enumerate(zip(rank_needs(plan, method), memories, strict=True)):
         layers = f"{stages[index].start}-{stages[index].stop - 1}" if index < len(stages) else "head"
         sizes = f"{needs.weights / 1e9:>7.2f} GB{needs.per_token / 1e3:>19.1f} MB{memory.free / 1e9:>8.1f} GB"
         print(f"{index:<6}{layers:<10}{sizes}  {memory.device}")
+
+
+def _print_verdict(config: Config, plan: Plan, method: Method, memories: list[FreeMemory]) -> int:
     try:
-        Rank(plan, places[0], as_thread=local)
         size = size_cache(config, plan, method, memories)
     except InputError as error:
         print(f"\n{error}")
         return DOES_NOT_FIT
     warn_of_short_context(plan, size)
-    tokens = size.tokens(backend.block_size)
+    tokens = size.tokens(block_size(plan.kernels))
     print(f"\nIt fits, with a cache of {tokens:,} tokens for up to {size.states - 1} requests at once.")
-    if ranks[-1].measures:
-        print("That size is an estimate. A run measures its largest packet, and gives the cache all that is left.")
     return 0
+
+
+def _devices(plan: Plan, free: int) -> list[FreeMemory]:
+    return [FreeMemory(f"{'GPU' if plan.device == 'cuda' else 'machine'} {rank}", free) for rank in range(plan.ranks)]
+
+
+def _with_stages(config: Config, stages: int) -> Config:
+    return replace(config, pipeline=replace(config.pipeline, stages=stages, layers=None))
+
+
+def _fitting_stages(config: Config, plan: Plan, free: int) -> dict[int, int]:
+    """Maps the stage counts that fit to their longest context, up to the first that holds the model's whole one."""
+    fitting: dict[int, int] = {}
+    least = sum(plan.spec.layer_bytes(layer, 2) for layer in range(plan.spec.num_layers)) // max(1, free)
+    logging.disable(logging.WARNING)  # These plans are only tried, so their warnings would mislead.
+    try:
+        for stages in range(max(1, least), plan.spec.num_layers + 1):
+            with suppress(InputError):
+                tried, method = make_plan(_with_stages(config, stages), None)
+                fitting[stages] = size_cache(config, tried, method, _devices(tried, free)).context
+            if fitting.get(stages) == plan.spec.context:
+                break
+    finally:
+        logging.disable(logging.NOTSET)
+    return fitting
+
+
+def _stage_advice(plan: Plan, fitting: dict[int, int], free: int) -> str:
+    devices = f"devices of {free / 1e9:.4g} GB"
+    if not fitting:
+        return f"No number of stages fits {devices}."
+    fewest, most = min(fitting), max(fitting)
+    advice = f"The fewest stages that fit {devices}: pipeline.stages={fewest}"
+    if fitting[fewest] == plan.spec.context:
+        return f"{advice}."
+    whole = f" The whole context takes {most}." if fitting[most] == plan.spec.context else ""
+    return f"{advice}, for requests of up to {fitting[fewest]:,} tokens.{whole}"

@@ -16,9 +16,10 @@ TASKS = {"generate": generate, "train": train, "bench": bench, "doctor": doctor}
 JOB_SETTINGS = ("checkpoint_seconds", "all_turns", "shard")
 # The settings that each task would ignore, and therefore rejects. `doctor` accepts any command line, to check it.
 UNREAD = {
-    "generate": ("train", "bench", "checker"),
+    "generate": ("train", "bench", "doctor", "checker"),
     "train": (
         "bench",
+        "doctor",
         "sampling",
         "prompt",
         "prompt_file",
@@ -29,7 +30,7 @@ UNREAD = {
         "chat_template",
         *JOB_SETTINGS,
     ),
-    "bench": ("train", "prompt", "prompt_file", "output", "trace", *JOB_SETTINGS),
+    "bench": ("train", "doctor", "prompt", "prompt_file", "output", "trace", *JOB_SETTINGS),
     "doctor": (),
 }
 

@@ -64,6 +64,7 @@ def _write_corpus(config: Config, recipe: CorpusRecipe, pipeline: Pipeline, held
     given: Iterator[Task] | None = None
     identity = {"model": model, "train.anchors": recipe.levels, "train.seed": settings.seed}
     identity |= {"train.answer_tokens": settings.answer_tokens, "input": None, **asdict(style)}
+    identity |= {"quantization": plan.quantization, "adapter": plan.source.adapter}
     if config.input:
         given, identity["input"] = tasks_from_file(Path(config.input), pipeline.maker, style)
     work = held.enter_context(claim(folder, identity))

@@ -41,6 +41,7 @@ def learn_from_problems(config: Config, kind: type[ProblemRecipe]) -> None:
         problems, content = read_problems(Path(config.input), pipeline.maker, style, shared)
         identity: dict[str, Any] = {"model": target_digest(plan.source, plan.spec), "input": content}
         identity |= {"train.seed": settings.seed, "train.answer_tokens": settings.answer_tokens, **asdict(style)}
+        identity |= {"quantization": plan.quantization, "adapter": plan.source.adapter}
         identity |= {"checker": config.checker, **recipe.identity()}
         with claim(Path(config.output).expanduser(), identity) as work:
             recipe.train(EngineSolver(pipeline.load(), problems, checker), work)

@@ -69,6 +69,11 @@ class ArbitratorRecipe(ProblemRecipe):
             raise InputError('Training an arbitrator needs input=, a job file with an "answer" on each line.')
         self.method = Exploring(width=config.speculation.width or WIDTH, **draft_fields(setup))
         draft = self.method.spec
+        if draft.quantised or self.method.source.adapter or draft.fused_projections:
+            raise InputError(
+                "An arbitrator is trained on a draft model that is not quantised, has no adapter, and has separate "
+                "q, k and v maps. Use another speculation.model."
+            )
         if draft.delta_layers or draft.expert_layers:
             raise InputError(
                 "An arbitrator needs attention and a plain MLP in every layer. Use another speculation.model."

@@ -10,10 +10,9 @@ from spd.speculation.policies.base import Policy
 from spd.speculation.policies.rounds import Rounds, round_width
 from spd.speculation.timings import Timings, at
 from spd.stages.errors import InputError
-from spd.stages.families import describe_model
 from spd.stages.loading.loader import Target
+from spd.stages.loading.model import describe_source, open_weights
 from spd.stages.loading.source import Source
-from spd.stages.loading.weights import Checkpoint
 from spd.stages.spec import ModelSpec
 
 WIDTH = 4
@@ -28,7 +27,7 @@ def draft_fields(setup: MethodSetup) -> dict[str, Any]:
             "as in speculation.model=HuggingFaceTB/SmolLM2-135M-Instruct."
         )
     source = Source.of_model(settings.model)
-    spec = describe_model(source.read_json("config.json"))
+    spec = describe_source(source)
     # Only the ids that both vocabularies have are compared, since either may have extra tokens at its end.
     drafted = {index: token for token, index in (setup.vocabulary_of(source) or {}).items()}
     for token, index in (setup.vocabulary_of(setup.source) or {}).items():
@@ -53,7 +52,7 @@ class DraftMethod(Method):
         return cls(width=round_width(setup.settings, WIDTH), **draft_fields(setup))
 
     def draft_model(self, context: DriverContext) -> Target:
-        return Target(context.target.backend, self.spec, Checkpoint(self.source))
+        return Target(context.target.backend, self.spec, open_weights(self.source))
 
     def drafter(self, context: DriverContext) -> BlockDrafter:
         vocab_size = context.target.spec.vocab_size
@@ -82,4 +81,4 @@ class DraftMethod(Method):
         depend on the width.
         """
         passes = self.widest - 1 if self.device == "cuda" else 1.5
-        return int(passes * (sum(self.spec.layer_costs) + self.spec.embedding_parameters))
+        return int(passes * (sum(self.spec.layer_costs) + self.spec.lm_head_cost))

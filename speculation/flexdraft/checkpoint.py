@@ -39,7 +39,7 @@ def tuned_attention(target: Target, tensors: dict[str, Tensor], layers: int, cac
 
     spec = target.spec
     changes = {target.prefix + name: replacement(x) for name, x in tensors.items()}
-    tuned = Target(target.backend, spec, Overlay(target.weights, changes))
+    tuned = Target(target.backend, spec, Overlay(target.weights, changes), unpacks=target.unpacks)
     return [
         Attention(tuned.under(f"layers.{index}"), cached[index], spec.window_of(index))
         for index in range(spec.num_layers - layers, spec.num_layers)

@@ -1,6 +1,6 @@
 """FlexDraft as it is trained: many groups of mask rows over one recorded text, through the engine's own layers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from spd.stages.backends.torch.linear import TorchLinear
 from spd.stages.layers.dense import Attention, Mlp
 from spd.stages.layers.experts import Experts
 from spd.stages.loading.loader import Target
-from spd.stages.rotary import rotate, turns
+from spd.stages.rotary import rotaries_on, rotate, turns
 from spd.stages.spec import ModelSpec
 
 MASK_SIZE = 2.0
@@ -41,7 +41,8 @@ class GroupView(View):
         q, k, v = qkv.unflatten(1, (-1, spec.head_dim)).split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
         if layer.q_norm and layer.k_norm:
             q, k = layer.q_norm(q), layer.k_norm(k)
-        q, k = rotate(q, *self._turns) * spec.head_dim**-0.5, rotate(k, *self._turns)
+        turned = self._turns[-1 if layer.window else 0]
+        q, k = rotate(q, *turned) * spec.head_dim**-0.5, rotate(k, *turned)
         # [kv heads, groups, rows of a group (times the heads that share a kv head), dim]
         q, k, v = (
             x.reshape(-1, block, spec.kv_heads, x.shape[1] // spec.kv_heads, spec.head_dim).movedim(2, 0).flatten(2, 3)
@@ -62,7 +63,11 @@ class GroupView(View):
         if layer.window:
             masked |= torch.cat([behind, places], 1) >= layer.window
         scores = torch.cat([(q.flatten(1, 2) @ keys.mT).unflatten(1, q.shape[1:3]), q @ k.mT], -1)
-        far, near = scores.masked_fill_(masked[:, None], -torch.inf).softmax(-1).split([length, block], -1)
+        scores.masked_fill_(masked[:, None], -torch.inf)
+        if layer.sinks is not None:
+            sinks = layer.sinks.to(scores.dtype).view(len(q), 1, -1, 1).repeat(1, q.shape[1], block, 1)
+            scores = torch.cat([scores, sinks], -1)
+        far, near = scores.softmax(-1)[..., : length + block].split([length, block], -1)
         return (far.flatten(1, 2) @ values).view_as(q) + near @ v
 
 
@@ -99,10 +104,10 @@ class Network(nn.Module):
         nn.init.zeros_(self.outer.weight)
         nn.init.zeros_(self.outer.bias)
         self.to(target.backend.device)
-        self._frequencies = torch.tensor(spec.rotary_frequencies, device=target.backend.device)
+        self._rotaries = rotaries_on(target.backend.device, spec)
 
-    def turns(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        return turns(positions, self._frequencies, self.spec.rotary_scale, self.mask.dtype)
+    def turns(self, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
+        return [turns(positions, *rotary, self.mask.dtype) for rotary in self._rotaries]
 
     @torch.no_grad()
     def cached(self, layer: int, features: Tensor) -> tuple[Tensor, Tensor]:
@@ -111,10 +116,11 @@ class Network(nn.Module):
         qkv = frozen.qkv
         queries = spec.heads * spec.head_dim
         assert isinstance(qkv, TorchLinear)
-        kv = TorchLinear(qkv.weight[queries:], qkv.norm, None if qkv.bias is None else qkv.bias[queries:], False)
+        kv = replace(qkv, weight=qkv.weight[queries:], bias=None if qkv.bias is None else qkv.bias[queries:])
         k, v = kv(features[:, layer]).unflatten(1, (-1, spec.head_dim)).chunk(2, 1)
         k = frozen.layer.k_norm(k) if frozen.layer.k_norm else k
-        return rotate(k, *self.turns(torch.arange(len(k), device=k.device))).transpose(0, 1), v.transpose(0, 1)
+        turned = self.turns(torch.arange(len(k), device=k.device))[-1 if frozen.layer.window else 0]
+        return rotate(k, *turned).transpose(0, 1), v.transpose(0, 1)
 
     def forward(self, texts: list[Text]) -> Tensor:
         """Returns the mask rows' hidden states before the final norm: [groups, block, hidden]."""
@@ -142,10 +148,13 @@ class Network(nn.Module):
         tensors |= {f"calibrator.outer.{name}": x * self._scale for name, x in self.outer.state_dict().items()}
         sizes = [heads * spec.head_dim for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]
         for index, mixer in zip(self._indices, self._mixers, strict=True):
-            qkv, *others = (part.weight.data for part in _parts(mixer))
-            names = ("q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm")
-            weights = zip(names, [*qkv.split(sizes), *others], strict=False)
-            tensors |= {f"layers.{index}.self_attn.{name}.weight": x.clone() for name, x in weights}
+            qkv, output, *norms = (part.weight.data for part in _parts(mixer))
+            weights = dict(zip(("q_proj", "k_proj", "v_proj"), qkv.split(sizes), strict=True))
+            weights = ({"qkv_proj": qkv} if spec.fused_projections else weights) | {"o_proj": output}
+            if norms:  # They are stored as the target's checkpoint has them.
+                weights["q_norm"] = norms[0] / spec.query_scale - spec.norm_offset
+                weights["k_norm"] = norms[1] - spec.norm_offset
+            tensors |= {f"layers.{index}.self_attn.{name}.weight": x.clone() for name, x in weights.items()}
         return tensors
 
 
@@ -153,6 +162,6 @@ def _parts(mixer: Attention) -> list[Any]:
     return [part for part in (mixer.qkv, mixer.output, mixer.layer.q_norm, mixer.layer.k_norm) if part]
 
 
-def _trainable(part: TorchLinear) -> nn.Parameter:
+def _trainable(part: Any) -> nn.Parameter:
     part.weight = weight = nn.Parameter(part.weight.clone())
     return weight

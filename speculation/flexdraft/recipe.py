@@ -15,7 +15,7 @@ from spd.speculation.training.settings import settings_for
 from spd.stages.backends.torch.backend import TorchBackend
 from spd.stages.errors import InputError
 from spd.stages.loading.loader import Target
-from spd.stages.loading.weights import Checkpoint
+from spd.stages.loading.model import open_weights
 
 # By default, a group has FLEX_BLOCK mask rows, and FLEX_SHARE of the target's layers run them.
 FLEX_BLOCK, FLEX_SHARE = 4, 1 / 5
@@ -58,4 +58,5 @@ class FlexRecipe(CorpusRecipe):
         record["training"]["width"] = self._block
         config = FlexConfig(layers=self._layers, block=self._block, rank=self.settings.rank, **record)
         backend = TorchBackend(lesson[0].lm_head.device, torch.float32)
-        return FlexTrainer(config, Target(backend, self._setup.spec, Checkpoint(self._setup.source)), *lesson)
+        target = Target(backend, self._setup.spec, open_weights(self._setup.source), unpacks=True)
+        return FlexTrainer(config, target, *lesson)

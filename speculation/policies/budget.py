@@ -40,7 +40,7 @@ class RowCosts:
         slope = at(relative_times, MEASURED_ROWS[-1] + 1) - at(relative_times, MEASURED_ROWS[-1])
         # Attention is not shared between rows. Each row does two multiply-adds per query dimension and context
         # position, at about half the speed of a matrix product.
-        weights = sum(spec.layer_costs)
+        weights = sum(spec.layer_parameters(layer, active=True) for layer in range(spec.num_layers))
         attending = spec.num_layers - len(spec.delta_layers)
         self._per_position = slope * 4 * attending * spec.heads * spec.head_dim / weights
         self.free_rows = sum(cost <= NEARLY_FREE for cost in self._costs[1:])

@@ -11,7 +11,7 @@ from torch import Tensor
 from spd.speculation.stored import Format, locate
 from spd.stages.errors import InputError
 from spd.stages.loading.source import Source
-from spd.stages.spec import ModelSpec
+from spd.stages.spec import Gate, ModelSpec
 
 
 @dataclass
@@ -35,6 +35,8 @@ class HeadConfig:
         The authors' heads also inherit the target's attention bias, attention gate and norm offset.
         """
         spec = replace(spec, qk_norm=True, mlp_bias=False, intermediate_size=self.intermediate_size)
+        spec = replace(spec, gate=Gate.SILU, fused_projections=False, output_norms=False, sinks=False)
+        spec = replace(spec, query_scale=1.0, window_frequencies=[])
         if self.aggregation == "type":
             return replace(spec, qkv_bias=spec.output_bias)
         return replace(spec, qkv_bias=False, output_bias=False, gated_attention=False, norm_offset=0.0)

@@ -25,7 +25,7 @@ WEIGHT_DECAY = 0.05
 def likely_splits(spec: ModelSpec) -> list[list[int]]:
     costs = spec.layer_costs
     # The last stage also runs the LM head and the SPD head, which is estimated at three layers.
-    last_stage = spec.embedding_parameters + 3 * costs[-1]
+    last_stage = spec.lm_head_cost + 3 * costs[-1]
     counts = [min(stages, spec.num_layers) for stages in STAGE_COUNTS]
     return [balanced_split(costs, [0] * (stages - 1) + [last_stage]) for stages in counts]
 

@@ -28,6 +28,8 @@ def obstacle(kernels: str, dtype: torch.dtype, spec: ModelSpec, device: str = "c
         if device == "cuda" and (torch.version.hip or torch.cuda.get_device_capability() < (8, 0)):
             return "they need an NVIDIA GPU, Ampere or newer"
     if kernels == "flash":
+        if spec.sinks:
+            return "flash-attn 2 has no attention sinks"
         try:
             varlen_attention()
         except ImportError as error:
@@ -37,7 +39,10 @@ def obstacle(kernels: str, dtype: torch.dtype, spec: ModelSpec, device: str = "c
     return None
 
 
-def choose_kernels(wanted: str, device: str, dtype: torch.dtype, spec: ModelSpec) -> str:
+def choose_kernels(wanted: str, device: str, dtype: torch.dtype, spec: ModelSpec, is_here: bool = True) -> str:
+    """A GPU that is not here is taken to have what the kernels need."""
+    if device == "cuda" and not is_here and wanted in ("auto", *CHOICES[device]):
+        return CHOICES[device][0] if wanted == "auto" else wanted
     if wanted == "auto":
         return next(kernels for kernels in CHOICES[device] if obstacle(kernels, dtype, spec, device) is None)
     if wanted not in CHOICES[device]:

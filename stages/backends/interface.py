@@ -16,8 +16,10 @@ from torch import Tensor
 from spd.stages.backends.sampler import SamplerKernels
 from spd.stages.backends.transfers import Downloads
 from spd.stages.errors import InputError
+from spd.stages.matrix import Matrix
+from spd.stages.packed import Packing, Weight
 from spd.stages.packet import CacheSize, Ints, Packet
-from spd.stages.spec import ModelSpec
+from spd.stages.spec import Gate, ModelSpec
 
 BLOCK_SIZE = 16  # Slots per KV cache block. The native kernels need this to equal their panel width, kPanel.
 
@@ -39,7 +41,7 @@ class Norm:
 class Linear(ABC):
     """Computes residual + gate(norm(x) W^T + bias), where the norm, bias, gate and residual are optional.
 
-    In a gated map the rows of W are [gate; up], and the gate step returns silu(gate) * up.
+    In a gated map the rows of W are [gate; up], and `Gate` says how their outputs are joined.
     """
 
     @abstractmethod
@@ -52,12 +54,13 @@ class Linear(ABC):
 
 @dataclass(frozen=True, eq=False)
 class AttentionLayer:
-    """An attention layer's index in the KV cache, its sliding window, and its norms on q and k."""
+    """An attention layer's index in the KV cache, its sliding window, and its small weights."""
 
     index: int
     window: int  # 0 means no sliding window
     q_norm: Norm | None
     k_norm: Norm | None
+    sinks: Tensor | None = None  # [heads], in float32 or wider
 
 
 class View(ABC):
@@ -138,10 +141,12 @@ class Cache(ABC):
 
 
 class ExpertWeights(NamedTuple):
-    """One expert's two matrices, each as consecutive slices of its rows."""
+    """One expert's two linear maps."""
 
-    gate_up: Iterable[Tensor]
-    down: Iterable[Tensor]
+    gate_up: list[Matrix]  # Their rows together are [gate; up].
+    down: Matrix
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
 
 
 class RoutedExperts(ABC):
@@ -219,21 +224,28 @@ class Backend(ABC):
     @abstractmethod
     def linear(
         self,
-        pieces: Iterable[Tensor],
+        pieces: Iterable[Weight],
         outputs: int,
         inputs: int,
         *,
         norm: Norm | None = None,
         bias: Tensor | None = None,
-        gated: bool = False,
+        gate: Gate = Gate.NONE,
+        packing: Packing | None = None,
     ) -> Linear:
-        """Builds a linear map. `pieces` are consecutive slices of the rows of W, which is [outputs, inputs]."""
+        """Builds a linear map. `pieces` are consecutive slices of the rows of W, which is [outputs, inputs].
+
+        With `packing`, the pieces are packed so, and stay packed.
+        """
 
     @abstractmethod
     def cache(self, spec: ModelSpec, layers: int, blocks: int) -> Cache: ...
 
     @abstractmethod
-    def experts(self, spec: ModelSpec, weights: Iterable[ExpertWeights]) -> RoutedExperts: ...
+    def experts(
+        self, spec: ModelSpec, weights: Sequence[ExpertWeights], score_bias: Tensor | None = None
+    ) -> RoutedExperts:
+        """`score_bias`, [experts], comes with `spec.sigmoid_routing`."""
 
     @abstractmethod
     def recurrent_cache(self, spec: ModelSpec, layers: int, size: CacheSize) -> RecurrentCache: ...
@@ -280,6 +292,10 @@ class Backend(ABC):
                 "speculation.width or cache.memory_fraction."
             ) from error
         return torch.frombuffer(pages, dtype=dtype).view(shape)
+
+    def weight(self, packing: Packing | None, *shape: int) -> Weight:
+        """Returns room for a matrix, or for a stack of them."""
+        return packing.allocate(self.zeros, *shape) if packing else self.zeros(*shape, dtype=self.dtype)
 
     def upload(self, values: Ints | Sequence[int]) -> Tensor:
         """Copies the values to the device as int64, without synchronising."""

@@ -1,15 +1,14 @@
 """The paged KV cache as one tensor, which the PyTorch, flash-attn and Triton kernels all read."""
 
-import torch
-
 from spd.stages.backends.interface import Backend, Cache
+from spd.stages.rotary import rotaries_on
 from spd.stages.spec import ModelSpec
 
 
 class PagedCache(Cache):
     def __init__(self, backend: Backend, spec: ModelSpec, layers: int, blocks: int) -> None:
         self.backend, self.spec, self._layer_count, self._most_blocks = backend, spec, layers, blocks
-        self.frequencies = torch.tensor(spec.rotary_frequencies, dtype=torch.float32, device=backend.device)
+        self.rotaries = rotaries_on(backend.device, spec)
         self.allocate()
         backend.caches.add(self)
 

@@ -1,6 +1,6 @@
 """A device that computes nothing, for benchmarks of the host's work. The host does all that it would do for Triton."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -24,8 +24,9 @@ from spd.stages.backends.interface import (
 )
 from spd.stages.backends.replay import SettledPositions
 from spd.stages.backends.sampler import SamplerKernels, Settings
+from spd.stages.packed import Packing, Weight
 from spd.stages.packet import CacheSize, Ints, Packet
-from spd.stages.spec import ModelSpec
+from spd.stages.spec import Gate, ModelSpec
 
 
 class SimulatedBackend(Backend):
@@ -41,22 +42,25 @@ class SimulatedBackend(Backend):
 
     def linear(
         self,
-        pieces: Iterable[Tensor],
+        pieces: Iterable[Weight],
         outputs: int,
         inputs: int,
         *,
         norm: Norm | None = None,
         bias: Tensor | None = None,
-        gated: bool = False,
+        gate: Gate = Gate.NONE,
+        packing: Packing | None = None,
     ) -> Linear:
         _discard(pieces)
-        return Weightless(outputs // 2 if gated else outputs, inputs)
+        return Weightless(outputs // 2 if gate else outputs, inputs)
 
     def cache(self, spec: ModelSpec, layers: int, blocks: int) -> Cache:
         return NoCache(spec.heads * spec.head_dim)
 
-    def experts(self, spec: ModelSpec, weights: Iterable[ExpertWeights]) -> RoutedExperts:
-        _discard(piece for expert in weights for matrix in expert for piece in matrix)
+    def experts(
+        self, spec: ModelSpec, weights: Sequence[ExpertWeights], score_bias: Tensor | None = None
+    ) -> RoutedExperts:
+        _discard(piece for expert in weights for matrix in [*expert.gate_up, expert.down] for piece in matrix.pieces())
         return NoExperts()
 
     def recurrent_cache(self, spec: ModelSpec, layers: int, size: CacheSize) -> RecurrentCache:
@@ -76,7 +80,7 @@ class SimulatedBackend(Backend):
         return replay
 
 
-def _discard(pieces: Iterable[Tensor]) -> None:
+def _discard(pieces: Iterable[Weight]) -> None:
     """Takes the pieces, because a loader refuses a checkpoint with tensors that nothing has read."""
     for _ in pieces:
         pass

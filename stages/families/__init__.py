@@ -6,12 +6,16 @@ the spec with whatever sets the family apart from a plain Llama.
 
 import importlib
 import pkgutil
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
 from spd.stages.errors import InputError
+from spd.stages.loading.schemes import read_scheme, with_bits
 from spd.stages.rotary import rotary_from_config
-from spd.stages.spec import ModelSpec
+from spd.stages.spec import Gate, ModelSpec
+
+GATES = {"silu": Gate.SILU, "gelu_pytorch_tanh": Gate.GELU}
 
 
 def families() -> dict[str, ModuleType]:
@@ -19,9 +23,9 @@ def families() -> dict[str, ModuleType]:
     return {model_type: module for module in modules for model_type in module.MODEL_TYPES}
 
 
-def describe_model(raw: dict[str, Any]) -> ModelSpec:
+def describe_model(raw: dict[str, Any], max_context: int | None = None) -> ModelSpec:
     """Builds the spec from a parsed config.json. Raises InputError for a model that spd cannot run exactly."""
-    family = _find_family(raw)
+    family, scheme = _find_family(raw), read_scheme(raw)
     # Importing transformers takes seconds, and only the driver reads configs, so the import is not at the top.
     from transformers import AutoConfig
 
@@ -29,14 +33,16 @@ def describe_model(raw: dict[str, Any]) -> ModelSpec:
         config = AutoConfig.for_model(**raw).get_text_config()
     except Exception as error:  # transformers validates with error types of its own
         raise InputError(f"config.json is not valid: {error}. Repair it, or download it again.") from error
-    if config.hidden_act != "silu":
-        raise InputError(f"The activation {config.hidden_act!r} is not supported. Use a model with silu.")
+    activation = getattr(config, "hidden_activation", None) or config.hidden_act
+    if activation not in GATES:
+        raise InputError(f"The activation {activation!r} is not supported. Use a model with {' or '.join(GATES)}.")
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    frequencies, scale, context = rotary_from_config(config, head_dim)
+    rotary = rotary_from_config(config, head_dim, wanted=max_context or 0)
+    dtype = config.dtype or raw.get("dtype") or raw.get("torch_dtype") or ("bfloat16" if scheme else "float32")
     bias = getattr(config, "attention_bias", False)
     spec = ModelSpec(
         family=config.model_type,
-        dtype=str(config.dtype or raw.get("dtype") or raw.get("torch_dtype") or "float32").split(".")[-1],
+        dtype=str(dtype).split(".")[-1],
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         intermediate_size=getattr(config, "intermediate_size", 0),
@@ -45,14 +51,24 @@ def describe_model(raw: dict[str, Any]) -> ModelSpec:
         kv_heads=config.num_key_value_heads or config.num_attention_heads,
         head_dim=head_dim,
         eps=config.rms_norm_eps,
-        context=context,
+        context=rotary.context,
         tied=raw.get("tie_word_embeddings", config.tie_word_embeddings),
-        rotary_frequencies=frequencies,
-        rotary_scale=scale,
+        rotary_frequencies=rotary.frequencies,
+        rotary_scale=rotary.scale,
+        long_rotary=rotary.is_long,
+        gate=GATES[activation],
         qkv_bias=bias,
         output_bias=bias,
     )
-    return family.describe(config, spec)
+    spec = family.describe(config, spec)
+    return replace(with_bits(spec, scheme.bits_of), quantised=scheme.method) if scheme else spec
+
+
+def refuse_settings(config: Any, **required: Any) -> None:
+    """Raises if the config gives one of these settings another value, since the shared layers have only that one."""
+    for name, value in required.items():
+        if (found := getattr(config, name, value)) != value and (found or value):
+            raise InputError(f"config.json has {name}={found}, which is not supported. Use a model with {value}.")
 
 
 def layers_of_type(config: Any, layer_type: str) -> list[int]:
@@ -63,15 +79,14 @@ def _find_family(raw: dict[str, Any]) -> ModuleType:
     known = families()
     model_type, architectures = raw.get("model_type"), raw.get("architectures") or []
     generates = all(name.endswith(("ForCausalLM", "ForConditionalGeneration")) for name in architectures)
+    if model_type not in known and (raw.get("text_config") or raw).get("kv_lora_rank"):
+        raise InputError(
+            f"This model (model_type {model_type!r}) has DeepSeek's multi-head latent attention, which is not "
+            f"supported. Use a model of one of these types: {', '.join(sorted(known))}."
+        )
     if model_type not in known or not generates:
         raise InputError(
             f"The architecture {', '.join(architectures) or 'of this model'} (model_type {model_type!r}) is "
             f"not supported. Use a text-generation model of one of these types: {', '.join(sorted(known))}."
-        )
-    quantisation = raw.get("quantization_config") or (raw.get("text_config") or {}).get("quantization_config")
-    if quantisation:
-        raise InputError(
-            f"This checkpoint is quantised ({quantisation.get('quant_method', 'unnamed method')}), which is "
-            "not supported. Use the model's bfloat16, float16 or float32 checkpoint."
         )
     return known[model_type]

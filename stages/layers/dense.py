@@ -4,12 +4,13 @@ import torch
 from torch import Tensor
 
 from spd.stages.backends.interface import AttentionLayer, Linear, Norm, View
+from spd.stages.backends.joined import linear_of
 from spd.stages.loading.loader import Loader
 
 
 class Attention:
     def __init__(self, layer: Loader, cache_index: int, window: int = 0) -> None:
-        spec, load = layer.spec, layer.under("self_attn")
+        spec, backend, load = layer.spec, layer.backend, layer.under("self_attn")
         norm = layer.norm("input_layernorm", spec.hidden_size)
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         self.gate: Linear | None = None
@@ -17,48 +18,57 @@ class Attention:
             self.qkv, self.gate = _split_gate(load, norm, queries, keys)
         else:
             parts = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+            parts = {"qkv_proj": sum(parts.values())} if spec.fused_projections else parts
             self.qkv = load.linear(parts, spec.hidden_size, norm, spec.qkv_bias)
         self.output = load.linear({"o_proj": spec.hidden_size}, queries, bias=spec.output_bias)
+        self.output_norm = layer.norm("post_attention_layernorm", spec.hidden_size) if spec.output_norms else None
         q_norm, k_norm = (load.norm(n, spec.head_dim) if spec.qk_norm else None for n in ("q_norm", "k_norm"))
-        self.layer = AttentionLayer(cache_index, window, q_norm, k_norm)
+        if q_norm and spec.query_scale != 1:
+            q_norm.weight = q_norm.weight * spec.query_scale
+        sinks = load.tensor("sinks", spec.heads).to(backend.device, backend.precise_dtype) if spec.sinks else None
+        self.layer = AttentionLayer(cache_index, window, q_norm, k_norm, sinks)
 
     def __call__(self, x: Tensor, view: View) -> Tensor:
         y = view.attend(self.layer, self.qkv(x))
-        return self.output(y if self.gate is None else y * self.gate(x).sigmoid(), x)
+        y = y if self.gate is None else y * self.gate(x).sigmoid()
+        return self.output_norm(self.output(y)) + x if self.output_norm else self.output(y, x)
 
 
 def _split_gate(load: Loader, norm: Norm, queries: int, keys: int) -> tuple[Linear, Linear]:
     """Returns the qkv map and the output gate's map. In the checkpoint, q_proj holds each head's query, then gate."""
-    spec = load.spec
-
-    def read(kind: str, *width: int) -> tuple[list[Tensor], Tensor]:
-        both = load.tensor(f"q_proj.{kind}", 2 * queries, *width).view(spec.heads, 2, spec.head_dim, *width)
-        kv = [load.tensor(f"{name}.{kind}", keys, *width) for name in ("k_proj", "v_proj")]
-        return [both[:, 0].flatten(0, 1), *kv], both[:, 1].flatten(0, 1)
-
-    qkv, gate = read("weight", spec.hidden_size)
-    qkv_bias, gate_bias = read("bias") if spec.qkv_bias else (None, None)
-    bias = torch.cat(qkv_bias) if qkv_bias else None
-    return (
-        load.backend.linear(qkv, queries + 2 * keys, spec.hidden_size, norm=norm, bias=bias),
-        load.backend.linear([gate], queries, spec.hidden_size, norm=norm, bias=gate_bias),
-    )
+    spec, others = load.spec, {"k_proj": keys, "v_proj": keys}
+    q, gate = load.matrix("q_proj.weight", 2 * queries, spec.hidden_size).alternate(spec.head_dim)
+    kv = [load.matrix(f"{name}.weight", keys, spec.hidden_size) for name in others]
+    qkv_bias = gate_bias = None
+    if spec.qkv_bias:
+        q_bias, gate_bias = (
+            load.tensor("q_proj.bias", 2 * queries).view(-1, 2, spec.head_dim).transpose(0, 1).flatten(1)
+        )
+        qkv_bias = torch.cat([q_bias, load.biases(others)])
+    return linear_of(load.backend, [q, *kv], norm, qkv_bias), linear_of(load.backend, [gate], norm, gate_bias)
 
 
 class Mlp:
     def __init__(self, gate_up: Linear, down: Linear) -> None:
         self.gate_up, self.down = gate_up, down
+        self.output_norm: Norm | None = None
 
     @classmethod
     def load(cls, load: Loader, size: int, norm: Norm | None = None) -> "Mlp":
-        hidden, bias = load.spec.hidden_size, load.spec.mlp_bias
-        gate_up = load.linear({"gate_proj": size, "up_proj": size}, hidden, norm, bias, gated=True)
-        return cls(gate_up, load.linear({"down_proj": hidden}, size, bias=bias))
+        spec = load.spec
+        parts = {"gate_up_proj": 2 * size} if spec.fused_projections else {"gate_proj": size, "up_proj": size}
+        gate_up = load.linear(parts, spec.hidden_size, norm, spec.mlp_bias, spec.gate)
+        return cls(gate_up, load.linear({"down_proj": spec.hidden_size}, size, bias=spec.mlp_bias))
 
     @classmethod
     def of_layer(cls, layer: Loader) -> "Mlp":
-        norm = layer.norm("post_attention_layernorm", layer.spec.hidden_size)
-        return cls.load(layer.under("mlp"), layer.spec.intermediate_size, norm)
+        spec = layer.spec
+        name = "pre_feedforward_layernorm" if spec.output_norms else "post_attention_layernorm"
+        mlp = cls.load(layer.under("mlp"), spec.intermediate_size, layer.norm(name, spec.hidden_size))
+        if spec.output_norms:
+            mlp.output_norm = layer.norm("post_feedforward_layernorm", spec.hidden_size)
+        return mlp
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self.gate_up(x), x)
+        y = self.gate_up(x)
+        return self.output_norm(self.down(y)) + x if self.output_norm else self.down(y, x)

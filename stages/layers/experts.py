@@ -1,49 +1,83 @@
 """A mixture of experts in place of a layer's MLP."""
 
 from collections.abc import Iterator
-from itertools import chain
+from dataclasses import replace
 
 from torch import Tensor
 
 from spd.stages.backends.interface import ExpertWeights
 from spd.stages.layers.dense import Mlp
 from spd.stages.loading.loader import Loader
+from spd.stages.loading.weights import PIECE_ELEMENTS
+from spd.stages.matrix import Matrix
 
 
 class Experts:
     def __init__(self, layer: Loader) -> None:
-        spec, load = layer.spec, layer.under("mlp")
+        spec, backend = layer.spec, layer.backend
+        load = layer.under("block_sparse_moe" if layer.either("mlp", "block_sparse_moe.gate") != "mlp" else "mlp")
+        exact = replace(load, quantization=None)  # A small error in a router's logits would choose another expert.
         self.norm = layer.norm("post_attention_layernorm", spec.hidden_size)
-        self.router = load.linear({"gate": spec.experts}, spec.hidden_size)
-        self.routed = layer.backend.experts(spec, _read_experts(load))
-        self.shared = None
+        router = load.either("gate", "router")
+        self.router = exact.linear({router: spec.experts}, spec.hidden_size, bias=spec.expert_bias)
+        score_bias = None
+        if spec.sigmoid_routing:
+            stored = load.tensor(f"{router}.e_score_correction_bias", spec.experts)
+            score_bias = stored.to(backend.device, backend.precise_dtype)
+        read = _interleaved if spec.interleaved_experts else _stacked if load.either("", "experts") else _separate
+        self.routed = backend.experts(spec, list(read(load.under("experts"))), score_bias)
+        self.shared = self.shared_gate = None
         if spec.shared_expert_size:
-            self.shared = Mlp.load(load.under("shared_expert"), spec.shared_expert_size)
-            self.shared_gate = load.linear({"shared_expert_gate": 1}, spec.hidden_size)
+            name = "shared_expert" if spec.shared_expert_gated else "shared_experts"
+            self.shared = Mlp.load(load.under(name), spec.shared_expert_size)
+            if spec.shared_expert_gated:
+                self.shared_gate = exact.linear({"shared_expert_gate": 1}, spec.hidden_size)
 
     def __call__(self, x: Tensor) -> Tensor:
         normed = self.norm(x)
         y = self.routed(normed, self.router(normed))
-        if self.shared:
+        if self.shared and self.shared_gate:
             # The sigmoid runs in float64 because PyTorch rounds it differently in the last few elements of a tensor,
             # which would make a row's result depend on its place in the batch.
             gate = self.shared_gate(normed).double().sigmoid().to(x.dtype)
             y += gate * self.shared.down(self.shared.gate_up(normed))
+        elif self.shared:
+            y = self.shared.down(self.shared.gate_up(normed), y)
         return y.add_(x)
 
 
-def _read_experts(load: Loader) -> Iterator[ExpertWeights]:
-    """Yields each expert's weights. A checkpoint has either separate tensors per expert, or stacked ones for all."""
+def _separate(load: Loader) -> Iterator[ExpertWeights]:
+    """Each expert has tensors of its own, under Llama's names or Mixtral's."""
+    size, hidden = load.spec.expert_size, load.spec.hidden_size
+    *gate_up, down = ("w1", "w3", "w2") if load.either("", "0.w1") else ("gate_proj", "up_proj", "down_proj")
+    for index in range(load.spec.experts):
+        matrices = [load.matrix(f"{index}.{name}.weight", size, hidden) for name in gate_up]
+        yield ExpertWeights(matrices, load.matrix(f"{index}.{down}.weight", hidden, size))
+
+
+def _stacked(load: Loader) -> Iterator[ExpertWeights]:
+    """Two tensors hold all the experts."""
     count, size, hidden = load.spec.experts, load.spec.expert_size, load.spec.hidden_size
-
-    def pieces(name: str, *shape: int) -> Iterator[Tensor]:
-        return load.weights.pieces(f"{load.prefix}experts.{name}", *shape)
-
-    if f"{load.prefix}experts.gate_up_proj" in load.weights.names:
-        gate_ups = chain.from_iterable(pieces("gate_up_proj", count, 2 * size, hidden))
-        downs = chain.from_iterable(pieces("down_proj", count, hidden, size))
-        yield from (ExpertWeights([gate_up], [down]) for gate_up, down in zip(gate_ups, downs, strict=True))
-        return
     for index in range(count):
-        gate, up = (pieces(f"{index}.{name}_proj.weight", size, hidden) for name in ("gate", "up"))
-        yield ExpertWeights(chain(gate, up), pieces(f"{index}.down_proj.weight", hidden, size))
+        gate_up = load.matrix("gate_up_proj", 2 * size, hidden, (index, count))
+        yield ExpertWeights([gate_up], load.matrix("down_proj", hidden, size, (index, count)))
+
+
+def _interleaved(load: Loader) -> Iterator[ExpertWeights]:
+    """gpt-oss stacks its experts, with biases. Gate and up outputs alternate, and unquantised inputs come first."""
+    count, size, hidden = load.spec.experts, load.spec.expert_size, load.spec.hidden_size
+    gate_up_bias = load.tensor("gate_up_proj_bias", count, 2 * size).unflatten(1, (size, 2)).mT.flatten(1)
+    down_bias = load.tensor("down_proj_bias", count, hidden)
+
+    def matrix(name: str, outputs: int, inputs: int, index: int) -> Matrix:
+        weights, stored, step = load.weights, load.prefix + name, max(1, PIECE_ELEMENTS // inputs)
+        if stored not in weights.names:
+            return weights.matrix(stored, outputs, inputs, (index, count))
+        weights.claim(stored, (count, inputs, outputs))
+        columns = [slice(start, min(start + step, outputs)) for start in range(0, outputs, step)]
+        return Matrix(outputs, inputs, lambda: (weights.read(stored, index, slice(None), each).T for each in columns))
+
+    for index in range(count):
+        gate_up = list(map(load.packed, matrix("gate_up_proj", 2 * size, hidden, index).alternate(1)))
+        down = load.packed(matrix("down_proj", hidden, size, index))
+        yield ExpertWeights(gate_up, down, gate_up_bias[index], down_bias[index])

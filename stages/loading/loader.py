@@ -1,14 +1,22 @@
 """Builds a backend's norms and linear maps from named weights."""
 
+import logging
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 
 import torch
+from torch import Tensor
 
 from spd.stages.backends.interface import Backend, Linear, Norm
-from spd.stages.loading.weights import Weights
-from spd.stages.spec import ModelSpec
+from spd.stages.backends.joined import linear_of
+from spd.stages.loading.quantising import LM_HEAD_PACKING, PACKINGS, quantised
+from spd.stages.loading.weights import NOT_TEXT, Weights
+from spd.stages.matrix import Matrix
+from spd.stages.spec import Gate, ModelSpec
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -19,23 +27,39 @@ class Loader:
     spec: ModelSpec
     weights: Weights
     prefix: str = ""
+    quantization: str | None = None  # how to pack the matrices that are not packed yet
+    unpacks: bool = False  # whether packed matrices become plain ones, as training needs
 
     def under(self, name: str) -> "Loader":
-        return Loader(self.backend, self.spec, self.weights, f"{self.prefix}{name}.")
+        return Loader(self.backend, self.spec, self.weights, f"{self.prefix}{name}.", self.quantization, self.unpacks)
 
-    def tensor(self, name: str, *shape: int) -> torch.Tensor:
+    def either(self, *names: str) -> str:
+        """Returns the first of a module's `names` that the weights have, or else the very first."""
+        return next((name for name in names if self.weights.has_module(self.prefix + name)), names[0])
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
         return self.weights.tensor(self.prefix + name, *shape)
+
+    def matrix(self, name: str, outputs: int, inputs: int, expert: tuple[int, int] | None = None) -> Matrix:
+        return self.packed(self.weights.matrix(self.prefix + name, outputs, inputs, expert))
+
+    def packed(self, matrix: Matrix) -> Matrix:
+        if self.unpacks:
+            return matrix.unpacked()
+        return quantised(matrix, PACKINGS.get(self.quantization or ""), self.backend.device)
 
     def norm(self, name: str, size: int) -> Norm:
         return self.backend.norm(self.tensor(f"{name}.weight", size), self.spec.eps, self.spec.norm_offset)
 
     def linear(
-        self, parts: dict[str, int], inputs: int, norm: Norm | None = None, bias: bool = False, gated: bool = False
+        self, parts: dict[str, int], inputs: int, norm: Norm | None = None, bias: bool = False, gate: Gate = Gate.NONE
     ) -> Linear:
         """Fuses the matrices in `parts` (name -> number of outputs) into one linear map, with outputs in that order."""
-        pieces = [self.weights.pieces(f"{self.prefix}{name}.weight", n, inputs) for name, n in parts.items()]
-        biases = torch.cat([self.tensor(f"{name}.bias", n) for name, n in parts.items()]) if bias else None
-        return self.backend.linear(chain(*pieces), sum(parts.values()), inputs, norm=norm, bias=biases, gated=gated)
+        matrices = [self.matrix(f"{name}.weight", outputs, inputs) for name, outputs in parts.items()]
+        return linear_of(self.backend, matrices, norm, self.biases(parts) if bias else None, gate)
+
+    def biases(self, parts: dict[str, int]) -> Tensor:
+        return torch.cat([self.tensor(f"{name}.bias", outputs) for name, outputs in parts.items()])
 
 
 class Target(Loader):
@@ -45,39 +69,70 @@ class Target(Loader):
     checkpoint that has two different matrices is not tied, whatever its config says.
     """
 
-    def __init__(self, backend: Backend, spec: ModelSpec, weights: Weights) -> None:
-        super().__init__(backend, spec, weights, weights.prefix)
+    def __init__(
+        self,
+        backend: Backend,
+        spec: ModelSpec,
+        weights: Weights,
+        quantization: str | None = None,
+        unpacks: bool = False,
+    ) -> None:
+        super().__init__(backend, spec, weights, weights.prefix, quantization, unpacks)
 
     @cached_property
     def final_norm(self) -> Norm:
-        return self.norm("norm", self.spec.hidden_size)
+        norm = self.norm("norm", self.spec.hidden_size)
+        self.weights.require_all_read(f"{self.prefix}norm.")
+        return norm
 
     @cached_property
     def lm_head(self) -> Linear:
         """The LM head, which applies the final norm to its input first."""
         name = "lm_head" if self._has_lm_head or not self.spec.tied else f"{self.prefix}embed_tokens"
-        return self._root.linear({name: self.spec.vocab_size}, self.spec.hidden_size, self.final_norm)
+        return self._table(name, self.final_norm, is_packed=True)
 
     @cached_property
     def embedding(self) -> Linear:
-        name, shape = f"{self.prefix}embed_tokens", (self.spec.vocab_size, self.spec.hidden_size)
-        if self.spec.tied and self._has_lm_head and f"{name}.weight" not in self.weights.names:
+        """A tied one is packed as the LM head is, so that it has the same rows on every rank."""
+        name, tied = f"{self.prefix}embed_tokens", self.spec.tied
+        if tied and self._has_lm_head and not self.weights.has_module(name):
             name = "lm_head"
-        if self.spec.tied and "lm_head" in vars(self):
-            pieces = (self.weights.pieces(f"{each}.weight", *shape) for each in (name, "lm_head"))
-            if not self._has_lm_head or all(map(torch.equal, *pieces)):
-                return self.lm_head
-        return self._root.linear({name: shape[0]}, shape[1])
+        if tied and "lm_head" in vars(self) and (not self._has_lm_head or self._are_equal([name, "lm_head"])):
+            return self.lm_head
+        return self._table(name, None, is_packed=tied)
 
-    @property
-    def _has_lm_head(self) -> bool:
-        return "lm_head.weight" in self.weights.names
-
-    @property
-    def _root(self) -> Loader:
-        return Loader(self.backend, self.spec, self.weights)
-
-    def activations(self, *shape: int) -> torch.Tensor:
+    def activations(self, *shape: int) -> Tensor:
         """Returns an uninitialised [*shape, hidden] tensor for activations, on the backend's device."""
         backend = self.backend
         return torch.empty(*shape, self.spec.hidden_size, dtype=backend.activation_dtype, device=backend.device)
+
+    def report_unused(self) -> None:
+        """Names the tensors that belong to no rank. Those that are left over in a rank's own modules are errors."""
+        layers = "|".join(map(str, range(self.spec.num_layers)))
+        used = re.compile(rf"(lm_head|{re.escape(self.prefix)}(embed_tokens|norm|layers\.({layers})))\.|.*inv_freq$")
+        drafts = re.compile(rf"(.*\.)?mtp\.|{re.escape(self.prefix)}layers\.{self.spec.num_layers}\.")
+        unused = sorted(name for name in self.weights.names if not used.match(name))
+        unknown = [name for name in unused if not (NOT_TEXT.search(name) or drafts.match(name))]
+        if unused:
+            log.log(
+                logging.WARNING if unknown else logging.INFO,
+                "%d tensors of %s are no part of its text model, and are not loaded, such as %s.",
+                len(unused), self.weights.origin, (unknown or unused)[0],
+            )  # fmt: skip
+
+    @property
+    def _has_lm_head(self) -> bool:
+        return self.weights.has_module("lm_head")
+
+    def _matrix(self, name: str) -> Matrix:
+        return self.weights.matrix(f"{name}.weight", self.spec.vocab_size, self.spec.hidden_size)
+
+    def _table(self, name: str, norm: Norm | None, is_packed: bool) -> Linear:
+        packing = LM_HEAD_PACKING if self.quantization and is_packed else None
+        table = linear_of(self.backend, [quantised(self._matrix(name), packing, self.backend.device)], norm)
+        self.weights.require_all_read(f"{name}.")
+        return table
+
+    def _are_equal(self, names: Sequence[str]) -> bool:
+        first, second = map(self._matrix, names)
+        return not (first.packing or second.packing) and all(map(torch.equal, first.pieces(), second.pieces()))  # type: ignore[arg-type]

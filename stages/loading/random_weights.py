@@ -18,8 +18,8 @@ class RandomWeights(Weights):
         super().__init__("random weights", ())
         self._generator = torch.Generator(device)
 
-    def pieces(self, name: str, *shape: int) -> Iterator[Tensor]:
-        generator = self._generator.manual_seed(crc32(name.encode()))
+    def pieces(self, name: str, *shape: int, expert: tuple[int, int] | None = None) -> Iterator[Tensor]:
+        generator = self._generator.manual_seed(crc32(f"{name}{expert or ''}".encode()))
         noise = torch.randn(shape, generator=generator, device=generator.device, dtype=torch.bfloat16)
         if len(shape) == 1:  # A vector is usually a norm's weight, so its values are near 1.
             yield noise.mul_(0.1).add_(1)

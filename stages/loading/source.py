@@ -1,29 +1,83 @@
 """Finds a model's files in a local folder, or downloads them one at a time from the Hugging Face hub."""
 
 import json
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, replace
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 from spd.stages.errors import InputError
 
+log = logging.getLogger(__name__)
+
+ADAPTER_CONFIG = "adapter_config.json"
+
 
 @dataclass
 class Source:
     name: str  # a folder or a hub id
     revision: str | None = None  # on the hub, a branch or a commit
+    adapter: str | None = None  # the same two for a LoRA on top of it
+    adapter_revision: str | None = None
 
     @classmethod
-    def of_model(cls, name: str, revision: str | None = None) -> "Source":
-        """Pins a hub model to a commit, so that every rank reads the same one."""
-        folder = Path(name).expanduser()
-        source = cls(str(folder.resolve()) if folder.is_dir() else name)
+    def of_model(cls, name: str, revision: str | None = None, adapter: str | None = None) -> "Source":
+        """Pins a hub model to a commit, so that every rank reads the same one. An adapter's `name` finds its base."""
+        source = cls._named(name, revision)
         if source.is_local and revision:
             raise InputError(f"revision= applies to hub models, and {name} is a folder. Leave it out.")
-        source.revision = revision
-        config = source.require("config.json")
-        return source if source.is_local else cls(name, config.parent.name)
+        if source._is_adapter():
+            if adapter:
+                raise InputError(f"{name} is an adapter, and so is adapter={adapter}. Give a base model as model=.")
+            return source._base()._with(source)
+        if adapter:
+            return source._pinned("config.json")._with(cls._named(adapter))
+        if source.is_local and source.find(ADAPTER_CONFIG):
+            log.warning("%s holds a model and an adapter. Only adapter=%s would apply the adapter.", name, name)
+        return source._pinned("config.json")
+
+    @classmethod
+    def _named(cls, name: str, revision: str | None = None) -> "Source":
+        folder = Path(name).expanduser()
+        return cls(str(folder.resolve()) if folder.is_dir() else name, revision)
+
+    def _pinned(self, filename: str) -> "Source":
+        path = self.require(filename)
+        return self if self.is_local else Source(self.name, path.parent.name)
+
+    def _with(self, adapter: "Source") -> "Source":
+        return replace(self, adapter=adapter.name, adapter_revision=adapter._pinned(ADAPTER_CONFIG).revision)
+
+    def _is_adapter(self) -> bool:
+        """Some trainers save the base's config.json beside an adapter, so a folder is told by its weights."""
+        if self.is_local:
+            return self.has_cached(ADAPTER_CONFIG) and not self._has_weights
+        if self.has_cached(ADAPTER_CONFIG) and not self.has_cached("config.json"):
+            return True
+        return self.find("config.json") is None and self.find(ADAPTER_CONFIG) is not None
+
+    def _base(self) -> "Source":
+        config = self.read_json(ADAPTER_CONFIG)
+        remedy = f"Give the base as model=, with adapter={self.name}."
+        if not (name := config.get("base_model_name_or_path")):
+            raise InputError(f"{self.name} is an adapter that does not name its base model. {remedy}")
+        try:
+            base = self._named(name)
+            return (base if base.is_local else Source(name, config.get("revision")))._pinned("config.json")
+        except InputError as error:
+            raise InputError(
+                f"{self.name} is an adapter for {name}, which was not found. {remedy} ({error})"
+            ) from error
+
+    @property
+    def adapter_source(self) -> "Source":
+        assert self.adapter
+        return Source(self.adapter, self.adapter_revision)
+
+    @property
+    def _has_weights(self) -> bool:
+        return any(map(self.has_cached, ("model.safetensors", "model.safetensors.index.json")))
 
     @property
     def is_local(self) -> bool:
@@ -65,9 +119,8 @@ class Source:
 
         status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
         if is_offline_mode() or status == HTTPStatus.NOT_FOUND:  # a mirror's 404 lacks the hub's own error code
-            return self.has_cached("config.json")
-        has_weights = any(map(self.has_cached, ("model.safetensors", "model.safetensors.index.json")))
-        return has_weights and status is None
+            return self.has_cached("config.json") or self.has_cached(ADAPTER_CONFIG)
+        return status is None and (self._has_weights or self.has_cached("adapter_model.safetensors"))
 
     def require(self, filename: str) -> Path:
         path = self.find(filename)

@@ -1,9 +1,9 @@
 """Reads named tensors a piece at a time, so that loading needs little more memory than the weights themselves."""
 
+import re
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from functools import cached_property
 from math import prod
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,15 +11,26 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from spd.stages.errors import InputError
+from spd.stages.loading.formats import Module, read_packed
+from spd.stages.loading.schemes import read_scheme
 from spd.stages.loading.source import Source
+from spd.stages.matrix import Matrix
 
 PIECE_ELEMENTS = 1 << 20
+FLOATS = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+DTYPES = FLOATS | {
+    "F8_E4M3": torch.float8_e4m3fn, "I8": torch.int8, "U8": torch.uint8, "I32": torch.int32, "I64": torch.int64,
+}  # fmt: skip
+PREFIXES = ("model.language_model.", "language_model.model.", "model.")
+NOT_TEXT = re.compile(r"(^|\.)(visual|vision_tower|multi_modal_projector)\.")
+# RoPE's frequencies follow from the config, and the KV cache is not quantised.
+NOT_NEEDED = ("inv_freq", "q_scale", "k_scale", "v_scale", "kv_scale", "k_zero_point", "v_zero_point")
 
 
 class Weights:
     """A source of tensors by name. It checks their shapes, and tracks which ones have been read.
 
-    A subclass implements `_shape` and `_slice`, or overrides `pieces`.
+    A subclass implements `shape` and `read`, or overrides `pieces`.
     """
 
     prefix = ""  # what the names of the decoder's tensors start with, such as "model."
@@ -29,37 +40,67 @@ class Weights:
         self.names = names
         self._read: set[str] = set()
 
-    def _shape(self, name: str) -> tuple[int, ...]:
+    def shape(self, name: str) -> tuple[int, ...]:
         raise NotImplementedError
 
-    def _slice(self, name: str, start: int, stop: int) -> Tensor:
+    def read(self, name: str, *index: int | slice) -> Tensor:
+        """Returns part of a tensor as it is stored, with no check."""
         raise NotImplementedError
 
-    def pieces(self, name: str, *shape: int) -> Iterator[Tensor]:
-        """Checks the tensor's shape, and yields it in slices along its first dimension."""
-        if name not in self.names:
-            raise InputError(f"{self.origin} lacks the tensor {name}. Use a complete checkpoint.")
-        if self._shape(name) != shape:
+    def has_module(self, name: str) -> bool:
+        """Whether some tensor's name is `name`, a dot, and one more word."""
+        return name in self._modules
+
+    @cached_property
+    def _modules(self) -> set[str]:
+        return {name.rpartition(".")[0] for name in self.names}
+
+    def claim(self, name: str, shape: tuple[int, ...]) -> None:
+        """Checks that the tensor has this shape, and counts it as read."""
+        if self.shape(self._present(name)) != shape:
             raise InputError(
-                f"{name} in {self.origin} has the shape {list(self._shape(name))}, but the model's config "
+                f"{name} in {self.origin} has the shape {list(self.shape(name))}, but the model's config "
                 f"needs {list(shape)}. Use weights that were made for this model."
             )
         self._read.add(name)
+
+    def waive(self, name: str) -> None:
+        """Counts a tensor as read that has no part in the result."""
+        self._read.add(name)
+
+    def pieces(self, name: str, *shape: int, expert: tuple[int, int] | None = None) -> Iterator[Tensor]:
+        """Checks the tensor's shape, and yields it in slices along its first dimension.
+
+        With `expert`, (index, count), the tensor is a stack of `count` with this shape, and one of them is read.
+        """
+        self.claim(name, (*(expert or ())[1:], *shape))
         step = max(1, PIECE_ELEMENTS // prod(shape[1:]))
         for start in range(0, shape[0], step):
-            yield self._slice(name, start, min(start + step, shape[0]))
+            piece = self.read(name, *(expert or ())[:1], slice(start, min(start + step, shape[0])))
+            if piece.dtype not in FLOATS.values():
+                raise InputError(f"{name} is quantised ({piece.dtype}), but has no scales. Use another checkpoint.")
+            yield piece
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         return torch.cat(list(self.pieces(name, *shape)))
 
+    def matrix(self, name: str, outputs: int, inputs: int, expert: tuple[int, int] | None = None) -> Matrix:
+        """Returns the matrix that an unquantised checkpoint stores as `name`. A quantised one gives it packed."""
+        return Matrix(outputs, inputs, lambda: self.pieces(name, outputs, inputs, expert=expert))
+
     def require_all_read(self, prefix: str) -> None:
         """Raises if a tensor under `prefix` was never read, since ignoring it would compute a different model."""
         for name in self.names:
-            if name.startswith(prefix) and name not in self._read and not name.endswith("inv_freq"):
+            if name.startswith(prefix) and name not in self._read and not name.endswith(NOT_NEEDED):
                 raise InputError(
                     f"{self.origin} holds the tensor {name}, which its config does not call for. "
-                    "Use an unquantised checkpoint whose config matches its weights."
+                    "Use a checkpoint whose config matches its weights."
                 )
+
+    def _present(self, name: str) -> str:
+        if name not in self.names:
+            raise InputError(f"{self.origin} lacks the tensor {name}. Use a complete checkpoint.")
+        return name
 
 
 class MemoryWeights(Weights):
@@ -67,68 +108,102 @@ class MemoryWeights(Weights):
         super().__init__(origin, tensors)
         self._tensors = tensors
 
-    def _shape(self, name: str) -> tuple[int, ...]:
+    def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._tensors[name].shape)
 
-    def _slice(self, name: str, start: int, stop: int) -> Tensor:
-        return self._tensors[name][start:stop]
+    def read(self, name: str, *index: int | slice) -> Tensor:
+        return self._tensors[name][index]
 
 
 class Overlay(Weights):
-    """Wraps other weights, and changes some of their tensors as they are read."""
+    """Wraps other weights, and changes some of their tensors as they are read. A changed matrix is not packed."""
 
     def __init__(self, base: Weights, changes: dict[str, Callable[[Tensor, slice], Tensor]]) -> None:
         """`changes` maps a tensor's name to a function (some of its rows, their slice in it) -> the new rows."""
         super().__init__(base.origin, base.names)
-        self.prefix = base.prefix
-        self._base, self._changes = base, changes
+        self.prefix, self._read = base.prefix, base._read
+        self._base, self.changes = base, changes
 
-    def _shape(self, name: str) -> tuple[int, ...]:
-        return self._base._shape(name)
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._base.shape(name)
 
-    def _slice(self, name: str, start: int, stop: int) -> Tensor:
-        piece = self._base._slice(name, start, stop)
-        return self._changes[name](piece, slice(start, stop)) if name in self._changes else piece
+    def read(self, name: str, *index: int | slice) -> Tensor:
+        piece = self._base.read(name, *index)
+        if name not in self.changes:
+            return piece
+        (rows,) = index
+        assert isinstance(rows, slice)
+        return self.changes[name](piece, rows)
+
+    def matrix(self, name: str, outputs: int, inputs: int, expert: tuple[int, int] | None = None) -> Matrix:
+        matrix = self._base.matrix(name, outputs, inputs, expert)
+        return matrix.unpacked().changed(self.changes[name]) if name in self.changes else matrix
 
 
 class Checkpoint(Weights):
     """A model's safetensors, single or sharded. A shard is fetched when a tensor in it is first read."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, single: str = "model.safetensors") -> None:
         self._source = source
-        self._paths: dict[str, Path] = {}
-        index = {} if source.has_cached("model.safetensors") else source.read_json("model.safetensors.index.json")
+        self._open_name, self._open_file, self._mapped = "", None, 0
+        index = {} if source.has_cached(single) else source.read_json(f"{single}.index.json")
         self._files: dict[str, str] = index.get("weight_map", {})
         if not self._files:
-            if source.find("model.safetensors") is None:
+            if source.find(single) is None:
                 raise InputError(
-                    f"{source.name} has no model.safetensors and no index of shards. Pickled weights are not "
-                    "loaded: convert them with transformers' save_pretrained."
+                    f"{source.name} has no {single} and no index of shards. Pickled weights are not "
+                    "loaded: convert them with save_pretrained."
                 )
-            with self._open("model.safetensors") as file:
-                self._files = dict.fromkeys(file.keys(), "model.safetensors")
+            self._files = dict.fromkeys(self._open(single).keys(), single)
+        self._stored_as: dict[str, str] = {}
         super().__init__(source.name, self._files)
-        multimodal = any(name.startswith("model.language_model.") for name in self.names)
-        self.prefix = "model.language_model." if multimodal else "model."
+        self.prefix = next((each for each in PREFIXES if any(name.startswith(each) for name in self.names)), "model.")
+        for name in [name for name in self.names if name.startswith("language_model.lm_head.")]:
+            self.alias(name.removeprefix("language_model."), name)
+            del self._files[name]
 
-    @contextmanager
-    def _open(self, filename: str) -> Iterator[Any]:
-        # The file is reopened for each piece, because mapped pages count as the process's memory until it is closed.
-        if filename not in self._paths:
-            self._paths[filename] = self._source.require(filename)
-        try:
-            with safe_open(self._paths[filename], framework="pt") as file:
-                yield file
-        except SafetensorError as error:
-            raise InputError(f"{self._paths[filename]} is damaged ({error}). Fetch it again.") from error
+    def alias(self, name: str, stored: str) -> None:
+        """Makes the tensor `stored` readable as `name` too."""
+        self._files[name], self._stored_as[name] = self._files[stored], stored
 
-    def _shape(self, name: str) -> tuple[int, ...]:
-        with self._open(self._files[name]) as file:
-            return tuple(file.get_slice(name).get_shape())
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._stored(name).get_shape())
 
-    def _slice(self, name: str, start: int, stop: int) -> Tensor:
-        with self._open(self._files[name]) as file:
-            piece = file.get_slice(name)[start:stop]
-        if not piece.is_floating_point() or piece.element_size() < 2:
-            raise InputError(f"{name} is quantised ({piece.dtype}). Use the model's unquantised checkpoint.")
+    def dtype(self, name: str) -> torch.dtype | None:
+        return DTYPES.get(self._stored(name).get_dtype())
+
+    def read(self, name: str, *index: int | slice) -> Tensor:
+        stored = self._stored(name)
+        piece = stored[index] if index else stored[...]
+        # A slice of columns maps pages from all over its tensor.
+        self._mapped += PIECE_ELEMENTS if index[:1] == (slice(None),) else piece.numel()
+        if self._mapped >= PIECE_ELEMENTS // 2:  # Mapped pages count as the process's memory until the file is closed.
+            self._open_name, self._open_file = "", None
         return piece
+
+    def matrix(self, name: str, outputs: int, inputs: int, expert: tuple[int, int] | None = None) -> Matrix:
+        stem = f"{name}_" if expert else name.removesuffix("weight")
+        packed = read_packed(Module(self, stem, name, outputs, inputs, expert), self._method)
+        return packed or super().matrix(name, outputs, inputs, expert)
+
+    @cached_property
+    def _method(self) -> str | None:
+        scheme = read_scheme(self._source.read_json("config.json"))
+        return scheme.method if scheme else None
+
+    def _stored(self, name: str) -> Any:
+        filename = self._files[self._present(name)]
+        try:
+            return self._open(filename).get_slice(self._stored_as.get(name, name))
+        except SafetensorError as error:
+            raise InputError(f"{self._source.require(filename)} is damaged ({error}). Fetch it again.") from error
+
+    def _open(self, filename: str) -> Any:
+        """The last file stays open, because parsing a header of thousands of tensors takes milliseconds."""
+        if filename != self._open_name:
+            path = self._source.require(filename)
+            try:
+                self._open_name, self._open_file, self._mapped = filename, safe_open(path, framework="pt"), 0
+            except SafetensorError as error:
+                raise InputError(f"{path} is damaged ({error}). Fetch it again.") from error
+        return self._open_file

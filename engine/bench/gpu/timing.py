@@ -63,10 +63,13 @@ class Workload:
         return figures
 
 
-def time_spd(shape: Shape, device: torch.device, workload: Workload, kernels: str) -> Figures:
+def time_spd(
+    shape: Shape, device: torch.device, workload: Workload, kernels: str, quantization: str | None = None
+) -> Figures:
     require_kernels(kernels, shape, device)
     engine: dict[str, Any] = {"speculation": "none", "device": device.type, "kernels": kernels, "dtype": "bfloat16"}
-    engine |= {"max_batch": workload.batch, "max_context": workload.context}
+    engine |= {"max_batch": workload.batch, "max_context": workload.context, "quantization": quantization}
+    engine |= {"prefix": False}  # Prompts recur, and would otherwise be found in the cache.
     with model_folder(shape) as folder, LLM(folder, **engine) as llm:
 
         def generate(prompts: list[list[int]], tokens: int, sampled: bool) -> object:

@@ -52,8 +52,8 @@ void rotate_and_store(const AttentionCall& c, long r, T* keys, T* values) {
 }
 
 // Turns `length` scores into unnormalised softmax weights, in place, and returns their sum. `scores` must have room for
-// `length` rounded up to kLanes.
-inline float exponentiate(float* scores, int length, float scale) {
+// `length` rounded up to kLanes. A `sink` adds to the sum only.
+inline float exponentiate(float* scores, int length, float scale, const float* sink) {
   std::fill(scores + length, scores + round_up(length, kLanes), -INFINITY);
   const float top = largest_of(scores, round_up(length, kLanes));
   Vec sum = {};
@@ -64,12 +64,12 @@ inline float exponentiate(float* scores, int length, float scale) {
     store(weights, scores + i);
     sum += weights;
   }
-  return total(sum);
+  return sink ? total(sum) + std::exp(*sink - top * scale) : total(sum);
 }
 
-// Attends for R query heads of one row that share a KV head. `keys` and `values` point to that head in block 0.
+// Attends for R query heads of one row, from `head` on, that share a KV head. `keys` and `values` point to that head in block 0.
 template <int R, class T>
-void attend(const AttentionCall& c, const std::vector<Run>& runs, const float* q, const T* keys,
+void attend(const AttentionCall& c, const std::vector<Run>& runs, int head, const float* q, const T* keys,
             const T* values, float* y) {
   static thread_local std::vector<float> scratch;
   constexpr int P = R <= 3 ? 2 : 1;
@@ -104,7 +104,9 @@ void attend(const AttentionCall& c, const std::vector<Run>& runs, const float* q
   }
 
   float sums[R];
-  for (int r = 0; r < R; ++r) sums[r] = exponentiate(scores + r * stride, length, 1 / std::sqrt((float)size));
+  const float scale = 1 / std::sqrt((float)size);
+  for (int r = 0; r < R; ++r)
+    sums[r] = exponentiate(scores + r * stride, length, scale, c.sinks ? c.sinks + head + r : nullptr);
 
   for (int d = 0; d < size; d += P * kPanel) {
     const long gap = d + kPanel < padded ? kPanel : 0;
@@ -138,7 +140,7 @@ void attention_on(const AttentionCall& c, T* keys, T* values) {
     find_runs(c, c.layout[r], runs);
     for (int t = 0; t < tiles; ++t) {
       const int from = group * t / tiles, to = group * (t + 1) / tiles, head = g * group + from;
-      FOR_ROWS(to - from, attend, c, runs, c.qkv + (r * (c.heads + 2 * c.kv_heads) + head) * size,
+      FOR_ROWS(to - from, attend, c, runs, head, c.qkv + (r * (c.heads + 2 * c.kv_heads) + head) * size,
                keys + g * size * kPanel, values + g * round_up(size, kPanel) * kPanel,
                c.y + (r * c.heads + head) * size);
     }

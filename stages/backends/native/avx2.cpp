@@ -17,6 +17,8 @@ constexpr int kLanes = 8;
 inline Vec splat(float x) { return _mm256_set1_ps(x); }
 inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 inline Vec widen(const Half* from) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)from)); }
+inline Bits extend(const uint16_t* from) { return (Bits)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)from)); }
+inline Bits extend(const uint8_t* from) { return (Bits)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from)); }
 inline void narrow(float x, Half* to) { to->bits = _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
 inline void interleave(Vec even, Vec odd, float* to) {
   const Vec low = _mm256_unpacklo_ps(even, odd), high = _mm256_unpackhi_ps(even, odd);
@@ -24,8 +26,9 @@ inline void interleave(Vec even, Vec odd, float* to) {
   _mm256_storeu_ps(to + kLanes, _mm256_permute2f128_ps(low, high, 0x31));
 }
 
-#define WIDE_PRODUCTS  // see avx512.cpp
+#define WIDE_PRODUCTS  // see avx512.cpp and avx512_packed.cpp
 #include "tile.h"
+#include "packed.h"
 #include "linear.h"
 #include "attention.h"
 #include "layers.h"

@@ -15,7 +15,6 @@
 namespace {
 
 constexpr int kMostRows = 8, kPanels = 3;  // 24 sums, 3 lines of weights and 1 value of x take 28 of 32 registers.
-constexpr int kBlockFloats = 64 * 1024, kAheadBytes = 1024;  // as in linear.h
 
 template <int S>
 WIDE inline __m512 read(const char* line) {
@@ -72,8 +71,7 @@ void panels(const Product& c, std::integer_sequence<int, R...> counts) {
 
 }  // namespace
 
-bool multiply_wide(const Product& c, int storage) {
-  if (!__builtin_cpu_supports("avx512f")) return false;
+void multiply_wide(const Product& c, int storage) {
   const long block = std::max(3L, kBlockFloats / c.inputs / kMostRows) * kMostRows;
   const long blocks = (c.rows + block - 1) / block;
   for (long b = 0; b < blocks; ++b) {
@@ -84,6 +82,5 @@ bool multiply_wide(const Product& c, int storage) {
     else if (storage == kFloat16) panels<kPanels, kFloat16>(part, kCounts);
     else panels<kPanels, kFloat32>(part, kCounts);
   }
-  return true;
 }
 #endif

@@ -16,11 +16,14 @@ from spd.stages.backends.native.sampler import NativeSampler
 from spd.stages.backends.sampler import SamplerKernels
 from spd.stages.backends.torch.backend import TorchBackend
 from spd.stages.errors import InputError
+from spd.stages.packed import Packed, Packing, Weight
 from spd.stages.packet import Ints, Packet
-from spd.stages.spec import ModelSpec
+from spd.stages.rotary import rotaries_on
+from spd.stages.spec import Gate, ModelSpec
 
 PANEL = BLOCK_SIZE  # must equal kPanel in interface.h
 STORAGE = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # NumPy has no bfloat16.
 ARENA_BYTES = 256 << 20
 
 
@@ -46,31 +49,38 @@ class NativeBackend(TorchBackend):
             raise InputError(f"On this node {native.MISSING}. Or run with kernels=torch.")
         super().__init__(torch.device("cpu"), dtype)
         self.avx2 = avx2 and bool(native.kernels.HAS_AVX2)
+        self.avx512 = self.avx2 and bool(native.kernels.HAS_AVX512)
         self.name = f"native kernels ({'AVX2' if self.avx2 else 'portable'})"
         self.activation_dtype = torch.float32
-        self._arena = torch.empty(0, dtype=dtype)
+        self._arena = torch.empty(0, dtype=torch.uint8)
 
     def linear(
         self,
-        pieces: Iterable[Tensor],
+        pieces: Iterable[Weight],
         outputs: int,
         inputs: int,
         *,
         norm: Norm | None = None,
         bias: Tensor | None = None,
-        gated: bool = False,
+        gate: Gate = Gate.NONE,
+        packing: Packing | None = None,
     ) -> Linear:
-        panels = self._allocate(ceil(outputs / PANEL), inputs, PANEL)
+        # The last dimension and the dtype of each of W's parts: its weights, or its codes, scales and any zeros.
+        layout = [(inputs, self.dtype)]
+        if packing:
+            groups = ceil(inputs / packing.group)
+            layout = [(inputs * packing.code.bits // 32, torch.int32), (groups, packing.scale_dtype)]
+            layout += [(groups, torch.uint8)] * packing.has_zeros
+        parts = [self._allocate(dtype, ceil(outputs / PANEL), width, PANEL) for width, dtype in layout]
         start = 0
         for piece in pieces:
-            while len(piece):
-                panel, lane = divmod(start, PANEL)
-                whole = 0 if lane else len(piece) // PANEL
-                count = whole * PANEL or min(PANEL - lane, len(piece))
-                target = panels[panel : panel + max(whole, 1), :, lane : lane + min(count, PANEL)]
-                target.copy_(piece[:count].reshape(len(target), -1, inputs).transpose(1, 2))
-                piece, start = piece[count:], start + count
-        return NativeLinear(self, panels, outputs, norm, None if bias is None else bias.float(), gated)
+            sources = (
+                [piece.codes.contiguous().view(torch.int32), *piece.parts[1:]] if isinstance(piece, Packed) else [piece]
+            )
+            for panels, rows in zip(parts, sources, strict=True):
+                _fill_panels(panels, rows, start)
+            start += len(piece)
+        return NativeLinear(self, parts, packing, (outputs, inputs), norm, None if bias is None else bias.float(), gate)
 
     def cache(self, spec: ModelSpec, layers: int, blocks: int) -> Cache:
         return NativeCache(self, spec, layers, blocks)
@@ -79,40 +89,58 @@ class NativeBackend(TorchBackend):
     def sampler(self) -> SamplerKernels:
         return NativeSampler()
 
-    def _allocate(self, *shape: int) -> Tensor:
-        """Takes room for a matrix from the current arena of huge pages, in which matrices are packed end to end."""
-        size = ceil(prod(shape) / 32) * 32
-        if size > len(self._arena):
-            self._arena = huge_pages(max(size * self.dtype.itemsize, ARENA_BYTES)).view(self.dtype)
-        taken, self._arena = self._arena[: prod(shape)], self._arena[size:]
-        return taken.view(shape)
+    def _allocate(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        """Takes room from the current arena of huge pages, in which matrices lie end to end."""
+        size = prod(shape) * dtype.itemsize
+        padded = ceil(size / 64) * 64
+        if padded > len(self._arena):
+            self._arena = huge_pages(max(padded, ARENA_BYTES))
+        taken, self._arena = self._arena[:size], self._arena[padded:]
+        return taken.view(dtype).view(shape)
+
+
+def _fill_panels(panels: Tensor, rows: Tensor, start: int) -> None:
+    """Copies `rows`, [count, width], into `panels`, [panels, width, PANEL], from row `start` on."""
+    while len(rows):
+        panel, lane = divmod(start, PANEL)
+        whole = 0 if lane else len(rows) // PANEL
+        count = whole * PANEL or min(PANEL - lane, len(rows))
+        target = panels[panel : panel + max(whole, 1), :, lane : lane + min(count, PANEL)]
+        target.copy_(rows[:count].reshape(len(target), -1, rows.shape[1]).transpose(1, 2))
+        rows, start = rows[count:], start + count
 
 
 class NativeLinear(Linear):
     def __init__(
         self,
         backend: NativeBackend,
-        panels: Tensor,
-        outputs: int,
+        parts: list[Tensor],
+        packing: Packing | None,
+        shape: tuple[int, int],
         norm: Norm | None,
         bias: Tensor | None,
-        gated: bool,
+        gate: Gate,
     ) -> None:
         # `fixed` holds raw addresses, so these references keep the tensors alive.
-        self._panels, self._norm, self._bias = panels, norm, bias
-        self._bits = panels.view(torch.int16 if panels.element_size() == 2 else torch.int32).numpy()
-        self._inputs = panels.shape[1]
-        self._width = outputs // 2 if gated else outputs
+        self._parts, self._norm, self._bias = parts, norm, bias
+        self._bits = [part.view(SAME_SIZE[part.element_size()]).numpy() for part in parts]
+        self._packing, (outputs, self._inputs) = packing, shape
+        self._width = outputs // 2 if gate else outputs
+        weight, scales, zeros = [*(part.data_ptr() for part in parts), 0, 0][:3]
         self.fixed = (
             backend.avx2,
-            panels.data_ptr(),
+            backend.avx512,
+            weight,
             _address(norm.weight, self._inputs) if norm else 0,
             0 if bias is None else _address(bias, outputs),
             norm.eps if norm else 0.0,
-            STORAGE[panels.dtype],
+            packing.code if packing else STORAGE[backend.dtype],
             self._inputs,
             outputs,
-            gated,
+            gate,
+            scales,
+            zeros,
+            *((STORAGE[packing.scale_dtype], packing.group) if packing else (0, 0)),
         )
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -125,7 +153,11 @@ class NativeLinear(Linear):
 
     def rows(self, indices: Tensor) -> Tensor:
         panels, lanes = divmod(indices.numpy(), PANEL)  # NumPy indexes a few rows several times faster
-        return torch.from_numpy(self._bits[panels, :, lanes]).view(self._panels.dtype).float()
+        pairs = zip(self._bits, self._parts, strict=True)
+        weight, *rest = (torch.from_numpy(bits[panels, :, lanes]).view(part.dtype) for bits, part in pairs)
+        if self._packing is None:
+            return weight.float()
+        return Packed(self._packing, weight.contiguous().view(torch.uint8), *rest).unpacked(torch.float32)
 
 
 class NativeCache(Cache):
@@ -136,7 +168,7 @@ class NativeCache(Cache):
         padded = ceil(spec.head_dim / PANEL) * PANEL
         self._keys = backend.zeros(*pages, spec.head_dim, PANEL, dtype=backend.dtype)
         self._values = backend.zeros(*pages, PANEL, padded, dtype=backend.dtype)
-        self._frequencies = torch.tensor(spec.rotary_frequencies, dtype=torch.float32)
+        self._rotaries = rotaries_on(backend.device, spec)
         self._arguments: dict[AttentionLayer, tuple[Any, ...]] = {}
 
     def view(self, packet: Packet) -> View:
@@ -149,7 +181,11 @@ class NativeCache(Cache):
             keys[:, target // PANEL, :, :, target % PANEL] = keys[:, source // PANEL, :, :, source % PANEL]
             values[:, target // PANEL, :, target % PANEL] = values[:, source // PANEL, :, source % PANEL]
 
-    def fuse(self, layers: Sequence[DenseLayer]) -> Fused:
+    def fuse(self, layers: Sequence[DenseLayer]) -> Fused | None:
+        maps = [each for layer in layers for each in (layer.qkv, layer.output, layer.gate_up, layer.down)]
+        if not all(isinstance(each, NativeLinear) for each in maps):
+            return None
+
         def plan(qkv: Any, attention: AttentionLayer, output: Any, gate_up: Any, down: Any, is_output: bool) -> bytes:
             fixed = (qkv.fixed, self.arguments(attention), output.fixed, gate_up.fixed, down.fixed)
             return native.kernels.plan_layer(*fixed, is_output)
@@ -171,19 +207,21 @@ class NativeCache(Cache):
         """Returns the arguments of a layer's attention kernel that are the same for every packet."""
         if layer not in self._arguments:
             spec, norms = self.spec, (layer.q_norm, layer.k_norm)
+            frequencies, rotary_scale = self._rotaries[-1 if layer.window else 0]
             self._arguments[layer] = (
                 self._avx2,
                 self._keys[layer.index].data_ptr(),
                 self._values[layer.index].data_ptr(),
                 *(_address(norm.weight, spec.head_dim) if norm else 0 for norm in norms),
-                self._frequencies.data_ptr(),
+                0 if layer.sinks is None else _address(layer.sinks, spec.heads),
+                frequencies.data_ptr(),
                 spec.eps,
-                spec.rotary_scale,
+                rotary_scale,
                 STORAGE[self._keys.dtype],
                 spec.heads,
                 spec.kv_heads,
                 spec.head_dim,
-                len(self._frequencies),
+                len(frequencies),
                 layer.window,
             )
         return self._arguments[layer]

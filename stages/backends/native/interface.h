@@ -10,13 +10,19 @@
 #include <vector>
 
 // Raise this whenever an argument list or a layout changes, here and in __init__.py.
-constexpr int kInterfaceVersion = 2;
+constexpr int kInterfaceVersion = 3;
 
 // A matrix is stored in panels of 16 outputs: [outputs / 16][inputs][16]. In a KV cache block, each head's keys form
 // one panel, with the 16 slots as its outputs.
 constexpr int kPanel = 16;
 
-enum Storage { kFloat32, kBFloat16, kFloat16 };
+// The last four are the packed forms of stages/packed.py.
+enum Storage { kFloat32, kBFloat16, kFloat16, kInt8, kInt4, kFp8, kFp4 };
+enum Gate { kNoGate, kSilu, kGelu, kClamped };  // see stages/spec.py
+
+// x is processed in blocks of about this many floats, which fit the L2 cache.
+constexpr int kBlockFloats = 64 * 1024;
+constexpr int kAheadBytes = 1024;  // how far ahead weights are prefetched
 
 struct LinearCall {
   const void* weight;
@@ -24,7 +30,12 @@ struct LinearCall {
   const float* bias;  // [outputs] or null
   float eps;
   int storage, inputs, outputs;
-  int gated;              // the outputs are [gate; up], and y = silu(gate) * up
+  int gate;  // If there is one, the outputs are [gate; up], and y is half as wide.
+  // A packed matrix has 32-bit words of consecutive codes, [panels][words][16], and these for each group of inputs:
+  const void* scales;    // [panels][groups][16], in `scale_storage`
+  const uint8_t* zeros;  // the same shape, or null
+  int scale_storage, group;
+  int wide;               // whether to use AVX-512, which the processor must then have
   const float* x;         // [rows][inputs]
   const float* residual;  // y's shape, or null
   float* y;
@@ -41,6 +52,7 @@ struct AttentionCall {
   void* values;  // [blocks][kv_heads][16][head_dim rounded up to 16]
   const float* q_norm;  // [head_dim] or null
   const float* k_norm;
+  const float* sinks;        // [heads] or null
   const float* frequencies;  // [pairs]
   float eps, rotary_scale;
   int storage, heads, kv_heads, head_dim, pairs, window;
@@ -89,6 +101,15 @@ struct Product {
   long stride;  // of y's rows
 };
 
+// The same for a packed W, from its panel `first` on. y starts at that panel's outputs.
+struct PackedProduct {
+  const LinearCall& map;
+  const float* x;
+  long first, panels;
+  float* y;
+  long stride;
+};
+
 struct Kernels {
   void (*linear)(const LinearCall&);
   void (*attention)(const AttentionCall&);
@@ -101,6 +122,7 @@ struct Kernels {
 extern const Kernels kPortable;
 #if defined(__x86_64__)
 extern const Kernels kAvx2;
-// Computes the product with AVX-512. It returns false, and does nothing, if the processor lacks that.
-bool multiply_wide(const Product&, int storage);
+// These need AVX-512.
+void multiply_wide(const Product&, int storage);
+void multiply_wide(const PackedProduct&);
 #endif

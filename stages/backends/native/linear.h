@@ -1,8 +1,5 @@
 // y = residual + gate(norm(x) W^T + bias), each part optional.
 
-constexpr int kBlockFloats = 64 * 1024;  // x is processed in blocks of about this many floats, which fit the L2 cache.
-constexpr int kAheadBytes = 1024;
-
 // The product for a few rows. It is bound by memory bandwidth, and a core reads fastest from several distant addresses
 // at once, so P panels that lie far apart are read together.
 template <int R, int P, class T>
@@ -55,15 +52,26 @@ void multiply(const float* x, int rows, int inputs, const T* w, int count, float
   }
 }
 
+// Every gate is gate x sigmoid(something) x up, since 1 + tanh(u) = 2 sigmoid(2u).
+inline Vec gated(Vec gate, Vec up, int kind) {
+  Vec argument = gate;
+  if (kind == kGelu) argument = gate * (1.5957691216f + 0.0713548163f * gate * gate);
+  if (kind == kClamped) {
+    gate = gate > 7.0f ? splat(7) : gate;
+    up = (up > 7.0f ? splat(7) : up < -7.0f ? splat(-7) : up) + 1.0f;
+    argument = 1.702f * gate;
+  }
+  return gate / (1.0f + exponential(-argument)) * up;
+}
+
 inline void finish_row(const LinearCall& c, float* sums, long row) {
-  const int width = c.gated ? c.outputs / 2 : c.outputs;
+  const int width = c.gate ? c.outputs / 2 : c.outputs;
   if (c.bias)
     for (int i = 0; i < c.outputs; ++i) sums[i] += c.bias[i];
   float* y = c.y + row * width;
-  if (c.gated) {
+  if (c.gate) {
     for (int i = 0; i < width; i += kLanes) {
-      const Vec gate = load(sums + i);
-      const Vec result = gate / (1.0f + exponential(-gate)) * load(sums + width + i);
+      const Vec result = gated(load(sums + i), load(sums + width + i), c.gate);
       if (i + kLanes <= width) store(result, y + i);
       else std::memcpy(y + i, &result, (width - i) * sizeof(float));
     }
@@ -74,12 +82,25 @@ inline void finish_row(const LinearCall& c, float* sums, long row) {
     for (int i = 0; i < width; ++i) y[i] += c.residual[row * width + i];
 }
 
-template <class T>
-void linear_on(const LinearCall& c, const T* weight) {
+// Computes `count` panels from `first` on.
+inline void multiply_part(const LinearCall& c, const float* x, long first, long count, float* y, long stride) {
+  const bool is_packed = c.storage >= kInt8;
+  const char* w = (const char*)c.weight + (is_packed ? 0 : first * c.inputs * kPanel * (c.storage == kFloat32 ? 4 : 2));
+#if defined(WIDE_PRODUCTS)
+  if (c.wide && is_packed) return multiply_wide(PackedProduct{c, x, first, count, y, stride});
+  if (c.wide && c.rows > 1) return multiply_wide({x, c.rows, c.inputs, w, count, y, stride}, c.storage);
+#endif
+  if (is_packed) multiply_packed({c, x, first, count, y, stride});
+  else if (c.storage == kBFloat16) multiply(x, c.rows, c.inputs, (const BFloat16*)w, count, y, stride);
+  else if (c.storage == kFloat16) multiply(x, c.rows, c.inputs, (const Half*)w, count, y, stride);
+  else multiply(x, c.rows, c.inputs, (const float*)w, count, y, stride);
+}
+
+void linear(const LinearCall& c) {
   static thread_local std::vector<float> normed_scratch, sums_scratch;
   const long stride = round_up(c.outputs, kPanel), panels = stride / kPanel;
   float* normed = c.norm ? at_least(normed_scratch, (long)c.rows * c.inputs) : nullptr;
-  const bool in_place = !c.gated && stride == c.outputs;
+  const bool in_place = !c.gate && stride == c.outputs;
   float* sums = in_place ? c.y : at_least(sums_scratch, c.rows * stride + kLanes);
   if (normed)
     for (long r = 0; r < c.rows; ++r)
@@ -88,20 +109,8 @@ void linear_on(const LinearCall& c, const T* weight) {
 #pragma omp parallel for num_threads(c.threads) if (parts > 1)
   for (int part = 0; part < parts; ++part) {
     const long first = panels * part / parts, count = panels * (part + 1) / parts - first;
-    const float* x = normed ? normed : c.x;
-    const T* w = weight + first * c.inputs * kPanel;
-    float* y = sums + first * kPanel;
-#if defined(WIDE_PRODUCTS)
-    if (c.rows > 1 && multiply_wide({x, c.rows, c.inputs, (const char*)w, count, y, stride}, c.storage)) continue;
-#endif
-    multiply(x, c.rows, c.inputs, w, count, y, stride);
+    multiply_part(c, normed ? normed : c.x, first, count, sums + first * kPanel, stride);
   }
 #pragma omp parallel for num_threads(c.threads) if (parts > 1 && c.rows >= 8)
   for (long r = 0; r < c.rows; ++r) finish_row(c, sums + r * stride, r);
-}
-
-void linear(const LinearCall& c) {
-  if (c.storage == kBFloat16) linear_on(c, (const BFloat16*)c.weight);
-  else if (c.storage == kFloat16) linear_on(c, (const Half*)c.weight);
-  else linear_on(c, (const float*)c.weight);
 }

@@ -17,6 +17,14 @@ bool has_avx2() {
 #endif
 }
 
+bool has_avx512() {
+#if defined(__x86_64__)
+  return __builtin_cpu_supports("avx512f");
+#else
+  return false;
+#endif
+}
+
 const Kernels& kernels(int avx2) {
 #if defined(__x86_64__)
   if (avx2 && has_avx2()) return kAvx2;
@@ -25,12 +33,14 @@ const Kernels& kernels(int avx2) {
 }
 
 // These parse the arguments that are the same for every packet, in the order in which backend.py lists them.
-#define LINEAR_FORMAT "(pnnnfiiip)"
-#define LINEAR_FIELDS(c) &avx2, &c.weight, &c.norm, &c.bias, &c.eps, &c.storage, &c.inputs, &c.outputs, &c.gated
-#define ATTENTION_FORMAT "(pnnnnnffiiiiii)"
+#define LINEAR_FORMAT "(ppnnnfiiiinnii)"
+#define LINEAR_FIELDS(c)                                                                                     \
+  &avx2, &c.wide, &c.weight, &c.norm, &c.bias, &c.eps, &c.storage, &c.inputs, &c.outputs, &c.gate, &c.scales, \
+      &c.zeros, &c.scale_storage, &c.group
+#define ATTENTION_FORMAT "(pnnnnnnffiiiiii)"
 #define ATTENTION_FIELDS(c)                                                                               \
-  &avx2, &c.keys, &c.values, &c.q_norm, &c.k_norm, &c.frequencies, &c.eps, &c.rotary_scale, &c.storage, \
-      &c.heads, &c.kv_heads, &c.head_dim, &c.pairs, &c.window
+  &avx2, &c.keys, &c.values, &c.q_norm, &c.k_norm, &c.sinks, &c.frequencies, &c.eps, &c.rotary_scale,   \
+      &c.storage, &c.heads, &c.kv_heads, &c.head_dim, &c.pairs, &c.window
 
 template <class Work>
 PyObject* without_gil(Work work) {
@@ -122,5 +132,6 @@ PyMODINIT_FUNC PyInit__kernels() {
   if (!module) return nullptr;
   PyModule_AddIntConstant(module, "VERSION", kInterfaceVersion);
   PyModule_AddIntConstant(module, "HAS_AVX2", has_avx2());
+  PyModule_AddIntConstant(module, "HAS_AVX512", has_avx512());
   return module;
 }

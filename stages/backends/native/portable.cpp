@@ -10,6 +10,10 @@ constexpr int kLanes = 4;
 #include "types.h"
 
 inline Vec splat(float x) { return Vec{x, x, x, x}; }
+template <class T>
+inline Bits extend(const T* from) {
+  return Bits{from[0], from[1], from[2], from[3]};
+}
 inline void interleave(Vec even, Vec odd, float* to) {
   for (int lane = 0; lane < kLanes; ++lane) to[2 * lane] = even[lane], to[2 * lane + 1] = odd[lane];
 }
@@ -39,6 +43,7 @@ inline void narrow(float x, Half* to) {
 #endif
 
 #include "tile.h"
+#include "packed.h"
 #include "linear.h"
 #include "attention.h"
 #include "layers.h"

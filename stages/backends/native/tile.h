@@ -4,13 +4,6 @@
 // threads only decide which chains run side by side, so a row's result never depends on the other rows. To keep it so,
 // the build stops the compiler from fusing multiplies and adds by itself (-ffp-contract=off).
 
-inline Vec load(const void* from) {
-  Vec v;
-  std::memcpy(&v, from, sizeof v);
-  return v;
-}
-inline void store(Vec v, float* to) { std::memcpy(to, &v, sizeof v); }
-
 inline void narrow(float x, float* to) { *to = x; }
 inline void narrow(float x, BFloat16* to) {
   uint32_t bits;

@@ -9,3 +9,10 @@ struct BFloat16 {
 struct Half {
   uint16_t bits;
 };
+
+inline Vec load(const void* from) {
+  Vec v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+inline void store(Vec v, float* to) { std::memcpy(to, &v, sizeof v); }

@@ -100,6 +100,10 @@ class MaskedReach:
         # The query heads that share a KV head are treated as extra rows, so the keys need not be repeated.
         q = q.transpose(1, 2).reshape(batch, -1, group * rows, dim)
         keys, values = (x[slots].transpose(1, 2) for x in cache.layers[layer.index])
+        if layer.sinks is not None:  # A sink is one more key and value of zeros, whose score comes from the mask.
+            keys, values = (F.pad(x, (0, 0, 0, 1)) for x in (keys, values))
+            sinks = layer.sinks.to(q.dtype).view(-1, group, 1).repeat_interleave(rows, 1).expand(batch, -1, -1, -1)
+            mask = torch.cat([torch.where(mask, torch.zeros_like(sinks), -torch.inf), sinks], -1)
         with sdpa_kernel(WITHOUT_CUDNN) if q.is_cuda else nullcontext():
             y = F.scaled_dot_product_attention(q, keys, values, mask)
         return y.reshape(batch, heads, rows, dim).transpose(1, 2)
@@ -120,7 +124,7 @@ class PagedView(View):
     def __init__(self, cache: SdpaCache, positions: Tensor, slots: Tensor) -> None:
         self.cache = cache
         self._slots = slots
-        self._turns = turns(positions, cache.frequencies, cache.spec.rotary_scale, cache.backend.dtype)
+        self._turns = [turns(positions, *rotary, cache.backend.dtype) for rotary in cache.rotaries]
 
     @abstractmethod
     def _read(self, layer: AttentionLayer, q: Tensor) -> Tensor:
@@ -131,7 +135,7 @@ class PagedView(View):
         qk, v = qkv.view(len(qkv), heads + 2 * kv_heads, -1).split([heads + kv_heads, kv_heads], 1)
         if layer.q_norm and layer.k_norm:
             qk = torch.cat([layer.q_norm(qk[:, :heads]), layer.k_norm(qk[:, heads:])], 1)
-        q, k = rotate(qk, *self._turns).split([heads, kv_heads], 1)
+        q, k = rotate(qk, *self._turns[-1 if layer.window else 0]).split([heads, kv_heads], 1)
         keys, values = self.cache.layers[layer.index]
         keys.index_copy_(0, self._slots, k)
         values.index_copy_(0, self._slots, v)

@@ -1,6 +1,6 @@
 """Builds a stage's parts in PyTorch. The other backends replace the parts that they have kernels for."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import torch
@@ -20,12 +20,13 @@ from spd.stages.backends.interface import (
 from spd.stages.backends.sampler import SamplerKernels
 from spd.stages.backends.torch.attention import SdpaCache
 from spd.stages.backends.torch.delta import TorchRecurrentCache
-from spd.stages.backends.torch.experts import GroupedExperts, StackedExperts, stack_experts
+from spd.stages.backends.torch.experts import GroupedExperts, StackedExperts, shared_packings, stack_experts
 from spd.stages.backends.torch.flash import FLASH_BLOCK_SIZE, FlashCache
 from spd.stages.backends.torch.linear import TorchLinear, fill
 from spd.stages.backends.torch.sampler import TorchSampler
+from spd.stages.packed import Packing, Weight
 from spd.stages.packet import CacheSize
-from spd.stages.spec import ModelSpec
+from spd.stages.spec import Gate, ModelSpec
 
 
 class TorchBackend(Backend):
@@ -44,24 +45,27 @@ class TorchBackend(Backend):
 
     def linear(
         self,
-        pieces: Iterable[Tensor],
+        pieces: Iterable[Weight],
         outputs: int,
         inputs: int,
         *,
         norm: Norm | None = None,
         bias: Tensor | None = None,
-        gated: bool = False,
+        gate: Gate = Gate.NONE,
+        packing: Packing | None = None,
     ) -> Linear:
-        weight = fill(self.zeros(outputs, inputs, dtype=self.dtype), pieces)
-        return TorchLinear(weight, norm, None if bias is None else bias.to(weight), gated)
+        weight = fill(self.weight(packing, outputs, inputs), pieces)
+        return TorchLinear(weight, norm, None if bias is None else bias.to(self.device, self.dtype), gate, self.dtype)
 
     def cache(self, spec: ModelSpec, layers: int, blocks: int) -> Cache:
         return (FlashCache if self.flash else SdpaCache)(self, spec, layers, blocks)
 
-    def experts(self, spec: ModelSpec, weights: Iterable[ExpertWeights]) -> RoutedExperts:
-        if self.recorder:
-            return StackedExperts(spec, *stack_experts(self, spec, weights))
-        return GroupedExperts.load(self, spec, weights)
+    def experts(
+        self, spec: ModelSpec, weights: Sequence[ExpertWeights], score_bias: Tensor | None = None
+    ) -> RoutedExperts:
+        if self.recorder and shared_packings(weights) == (None, None):
+            return StackedExperts(spec, *stack_experts(self, spec, weights), score_bias)
+        return GroupedExperts.load(self, spec, weights, score_bias)
 
     def recurrent_cache(self, spec: ModelSpec, layers: int, size: CacheSize) -> RecurrentCache:
         return TorchRecurrentCache(self, spec, layers, size)

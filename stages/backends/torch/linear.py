@@ -2,19 +2,28 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from spd.stages.backends.interface import Linear, Norm
+from spd.stages.packed import Packed, Weight
+from spd.stages.spec import CLAMP_LIMIT, CLAMP_SLOPE, Gate
+
+UNPACKED_WEIGHTS = 1 << 24  # A packed matrix is unpacked for each product, this many weights at a time.
 
 
-def silu_gate(gate_and_up: Tensor) -> Tensor:
+def gated(gate_and_up: Tensor, kind: Gate) -> Tensor:
     gate, up = gate_and_up.chunk(2, -1)
-    return F.silu(gate) * up
+    if kind == Gate.CLAMPED:
+        gate = gate.clamp(max=CLAMP_LIMIT)
+        return gate * (CLAMP_SLOPE * gate).sigmoid() * (up.clamp(-CLAMP_LIMIT, CLAMP_LIMIT) + 1)
+    return (F.gelu(gate, approximate="tanh") if kind == Gate.GELU else F.silu(gate)) * up
 
 
-def fill(weight: Tensor, pieces: Iterable[Tensor]) -> Tensor:
+def fill(weight: Weight, pieces: Iterable[Any]) -> Weight:
     """Copies the pieces into consecutive rows of `weight`, and returns it."""
     start = 0
     for piece in pieces:
@@ -25,15 +34,26 @@ def fill(weight: Tensor, pieces: Iterable[Tensor]) -> Tensor:
 
 @dataclass
 class TorchLinear(Linear):
-    weight: Tensor
+    weight: Weight
     norm: Norm | None
     bias: Tensor | None
-    gated: bool
+    gate: Gate
+    dtype: torch.dtype
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        y = F.linear(self.norm(x) if self.norm else x, self.weight, self.bias)
-        y = silu_gate(y) if self.gated else y
+        x, weight = self.norm(x) if self.norm else x, self.weight
+        if isinstance(weight, Packed):
+            step = max(1, UNPACKED_WEIGHTS // weight.shape[1])
+            y = torch.cat(
+                [F.linear(x, weight[i : i + step].unpacked(x.dtype)) for i in range(0, len(weight), step)], -1
+            )
+            y = y if self.bias is None else y + self.bias
+        else:
+            y = F.linear(x, weight, self.bias)
+        y = gated(y, self.gate) if self.gate else y
         return y if residual is None else y.add_(residual)
 
     def rows(self, indices: Tensor) -> Tensor:
+        if isinstance(self.weight, Packed):
+            return self.weight[indices].unpacked(self.dtype)
         return F.embedding(indices, self.weight)

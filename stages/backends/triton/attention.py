@@ -10,6 +10,8 @@ Neighbouring rows of one request read a part together, unless a tail reaches int
 reads it alone. So a tree costs one pass over a long context, plus one short span for each row.
 """
 
+from math import e, log2
+
 import triton
 import triton.language as tl
 
@@ -29,6 +31,7 @@ from spd.stages.backends.triton.common import (
 )
 
 PAGE = tl.constexpr(BLOCK_SIZE)
+LOG2_E = tl.constexpr(log2(e))
 NOWHERE = tl.constexpr(1 << 30)  # a position larger than any real one
 LOW = tl.constexpr(-1e30)  # This stands in for -inf, because -inf minus -inf is NaN.
 
@@ -174,6 +177,7 @@ def fold_parts(
     totals: Pointer,
     tops: Pointer,
     masses: Pointer,
+    sinks: Pointer,
     y: Pointer,
     count: Scalar,
     HEADS: tl.constexpr,
@@ -192,7 +196,10 @@ def fold_parts(
     used = valid & ((parts == PARTS - 1) | (parts < column(data, queries // HEADS, valid, HORIZON) // SPAN))
     places = queries * PARTS + parts
     top = tl.load(tops + places, used, LOW)
-    shares = tl.exp2(top - tl.max(top, 1, keep_dims=True))
+    highest = tl.max(top, 1, keep_dims=True)
+    shares = tl.exp2(top - highest)
     mass = tl.sum(shares * tl.load(masses + places, used, 0.0), 1, keep_dims=True)
+    if sinks is not None:
+        mass += tl.exp2(tl.load(sinks + queries % HEADS) * LOG2_E - highest)
     total = tl.sum(shares * tl.load(totals + places * DIM + d, used & (d < DIM), 0.0), 1, keep_dims=True)
     tl.store(y + queries * DIM + d, total / tl.where(valid, mass, 1.0), (queries < count) & (d < DIM))

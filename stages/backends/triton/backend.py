@@ -5,7 +5,7 @@ use the same KV cache layout, so ranks need not agree on which kernels they repl
 """
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from spd.stages.backends.interface import Cache, ExpertWeights, Linear, Norm, Recorder, RecurrentCache, RoutedExperts
 from spd.stages.backends.sampler import SamplerKernels
 from spd.stages.backends.torch.backend import TorchBackend
-from spd.stages.backends.torch.experts import stack_experts
+from spd.stages.backends.torch.experts import shared_packings, stack_experts
 from spd.stages.backends.torch.linear import fill
 from spd.stages.backends.triton.cache import TritonCache
 from spd.stages.backends.triton.card import Card
@@ -25,8 +25,9 @@ from spd.stages.backends.triton.norm import TritonNorm
 from spd.stages.backends.triton.sampler import TritonSampler
 from spd.stages.backends.triton.tiles import INTERPRETED, Tiling
 from spd.stages.backends.triton.tuning import Tuner
+from spd.stages.packed import Packing, Weight
 from spd.stages.packet import CacheSize
-from spd.stages.spec import ModelSpec
+from spd.stages.spec import Gate, ModelSpec
 
 log = logging.getLogger(__name__)
 
@@ -47,22 +48,23 @@ class TritonBackend(TorchBackend):
 
     def linear(
         self,
-        pieces: Iterable[Tensor],
+        pieces: Iterable[Weight],
         outputs: int,
         inputs: int,
         *,
         norm: Norm | None = None,
         bias: Tensor | None = None,
-        gated: bool = False,
+        gate: Gate = Gate.NONE,
+        packing: Packing | None = None,
     ) -> Linear:
-        kind = "gated linear" if gated else "linear"
-        name = f"{kind} kernel for {outputs} x {inputs}"
-        tiling = self._prove(name, lambda tuner: tuner.linear(name, outputs, inputs, gated))
+        kind = f"{gate.name.lower()}-gated linear" if gate else "linear"
+        name = f"{kind} kernel for {outputs} x {inputs}" + (f", {packing}" if packing else "")
+        tiling = self._prove(name, lambda tuner: tuner.linear(name, outputs, inputs, gate, packing))
         if tiling is None:
-            return super().linear(pieces, outputs, inputs, norm=norm, bias=bias, gated=gated)
-        weight = fill(self.zeros(outputs, inputs, dtype=self.dtype), pieces)
-        bias = None if bias is None else bias.to(weight, copy=True)  # Copying aligns the bias to 16 bytes.
-        return TritonLinear(weight, norm, bias, gated, self.card, tiling)
+            return super().linear(pieces, outputs, inputs, norm=norm, bias=bias, gate=gate, packing=packing)
+        weight = fill(self.weight(packing, outputs, inputs), pieces)
+        bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)  # A copy is aligned to 16 bytes.
+        return TritonLinear(weight, norm, bias, gate, self.dtype, self.card, tiling)
 
     def norm(self, weight: Tensor, eps: float, offset: float = 0.0) -> Norm:
         plain = super().norm(weight, eps, offset)
@@ -75,15 +77,22 @@ class TritonBackend(TorchBackend):
         name += f", {2 * len(spec.rotary_frequencies)} rotated"
         if spec.qk_norm:
             name += ", normalised"
+        if spec.sinks:
+            name += ", with sinks"
         if self._prove(name, lambda tuner: tuner.attention(spec)):
             return TritonCache(self, self.card, spec, layers, blocks)
         return super().cache(spec, layers, blocks)
 
-    def experts(self, spec: ModelSpec, weights: Iterable[ExpertWeights]) -> RoutedExperts:
+    def experts(
+        self, spec: ModelSpec, weights: Sequence[ExpertWeights], score_bias: Tensor | None = None
+    ) -> RoutedExperts:
         name = f"experts kernel for {spec.active_experts} of {spec.experts}, {spec.expert_size} x {spec.hidden_size}"
-        if tiling := self._prove(name, lambda tuner: tuner.experts(name, spec)):
-            return TritonExperts(spec, *stack_experts(self, spec, weights), self.card, tiling)
-        return super().experts(spec, weights)
+        # Experts that differ in their packing run one by one, each on the kernel of a linear map.
+        if packings := shared_packings(weights):
+            name += "".join(f", {packing}" for packing in dict.fromkeys(packings) if packing)
+            if tiling := self._prove(name, lambda tuner: tuner.experts(name, spec, packings)):
+                return TritonExperts(spec, *stack_experts(self, spec, weights), score_bias, self.card, tiling)
+        return super().experts(spec, weights, score_bias)
 
     def recurrent_cache(self, spec: ModelSpec, layers: int, size: CacheSize) -> RecurrentCache:
         name = f"delta net kernel for {spec.delta_value_heads} heads of {spec.delta_key_dim} x {spec.delta_value_dim}"

@@ -1,7 +1,6 @@
 """The KV cache for the Triton kernels. They read the packet's array directly, so one graph serves every context."""
 
 from functools import partial
-from math import e, log2
 from typing import NamedTuple
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from spd.stages.backends.graphs import PacketBucket
 from spd.stages.backends.interface import AttentionLayer, Backend, Bucket, View
 from spd.stages.backends.paged import PagedCache
-from spd.stages.backends.triton.attention import NOWHERE, attend, fold_parts, plan_jobs
+from spd.stages.backends.triton.attention import LOG2_E, NOWHERE, attend, fold_parts, plan_jobs
 from spd.stages.backends.triton.card import Card, aligned, per_program
 from spd.stages.backends.triton.writes import move_entries, rotate_and_store, rotations
 from spd.stages.packet import CacheSize, Ints, Packet, PacketBuilder
@@ -89,12 +88,12 @@ class TritonView(View):
         if not cache.layers:  # a stage may have only recurrent layers
             return
         spec, card, geometry = cache.spec, cache.card, cache.geometry
-        pairs = len(cache.frequencies)
-        self._turns = data.new_empty(rows, 2, pairs, dtype=torch.float32)
+        pairs = len(spec.rotary_frequencies)
+        self._turns = [data.new_empty(rows, 2, pairs, dtype=torch.float32) for _ in cache.rotaries]
         padded = triton.next_power_of_2(pairs)
         each = per_program(padded, 128)
-        arguments = data, cache.frequencies, self._turns, spec.rotary_scale, pairs, padded, each
-        card.launch(rotations, (triton.cdiv(rows, each),), *arguments)
+        for (frequencies, scale), turns in zip(cache.rotaries, self._turns, strict=True):
+            card.launch(rotations, (triton.cdiv(rows, each),), data, frequencies, turns, scale, pairs, padded, each)
 
         self._jobs = data.new_zeros(1 + 3 * rows * geometry.parts)
         together = geometry.queries // (spec.heads // spec.kv_heads)
@@ -113,14 +112,14 @@ class TritonView(View):
 
         programs = min(len(q) * parts * spec.kv_heads, PROGRAMS_PER_MULTIPROCESSOR * card.multiprocessors)
         tensors = self._data, self._jobs, q, *self._cache.layers[layer.index], *sums
-        scalars = layer.window or NOWHERE.value, dim**-0.5 * log2(e)
+        scalars = layer.window or NOWHERE.value, dim**-0.5 * LOG2_E.value
         shape = spec.heads, spec.kv_heads, dim, geometry.padded, geometry.queries, geometry.tile, geometry.span, parts
         card.launch(attend, (programs,), *tensors, *scalars, *shape, stages=geometry.stages)
 
         y = torch.empty_like(q)
         each = per_program(parts * geometry.padded, 4096)
         fixed = spec.heads, dim, geometry.padded, each, geometry.span, parts
-        card.launch(fold_parts, (triton.cdiv(count, each),), self._data, *sums, y, count, *fixed)
+        card.launch(fold_parts, (triton.cdiv(count, each),), self._data, *sums, layer.sinks, y, count, *fixed)
         return y
 
     def _rotate_and_store(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
@@ -130,8 +129,8 @@ class TritonView(View):
         q = qkv.new_empty(len(qkv), spec.heads * spec.head_dim)
         each = per_program(padded, 1024)
         gains = (layer.q_norm.weight, layer.k_norm.weight) if layer.q_norm and layer.k_norm else (None, None)
-        tensors = self._data, qkv, self._turns, *gains, q, *cache.layers[layer.index]
-        fixed = spec.heads, spec.kv_heads, spec.head_dim, padded, len(cache.frequencies), each
+        tensors = self._data, qkv, self._turns[-1 if layer.window else 0], *gains, q, *cache.layers[layer.index]
+        fixed = spec.heads, spec.kv_heads, spec.head_dim, padded, len(spec.rotary_frequencies), each
         grid = (triton.cdiv(len(qkv) * (spec.heads + spec.kv_heads), each),)
         cache.card.launch(rotate_and_store, grid, *tensors, spec.eps, *fixed)
         return q

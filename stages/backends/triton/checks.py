@@ -20,6 +20,7 @@ from spd.stages.backends.triton.card import Card
 from spd.stages.backends.triton.delta import TritonRecurrentCache
 from spd.stages.backends.triton.norm import TritonNorm
 from spd.stages.backends.triton.sampler import TritonSampler
+from spd.stages.packed import Code, Packing, Weight
 from spd.stages.packet import CacheSize, PacketBuilder
 from spd.stages.spec import ModelSpec
 
@@ -27,6 +28,7 @@ from spd.stages.spec import ModelSpec
 TOLERANCE = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 4e-3}
 CHUNK = 256  # the rows per prefill chunk in the attention check
 VOCABULARY = 20_011
+TYPICAL_VALUES = {Code.INT8: 74, Code.INT4: 4.6, Code.FP8: 0.6, Code.FP4: 2.9}  # of the random codes
 
 
 class KernelFault(Exception):
@@ -61,6 +63,21 @@ class Checks:
         generator = self._generator.manual_seed(seed)
         return torch.randn(shape, generator=generator, dtype=self.dtype, device=self.card.device).mul_(scale)
 
+    def random_weight(self, packing: Packing | None, *shape: int, seed: int) -> Weight:
+        """Returns a matrix, or a stack of them, whose outputs are about as large as its inputs."""
+        scale = shape[-1] ** -0.5
+        if packing is None:
+            return self.random(*shape, seed=seed, scale=scale)
+        weight, generator = packing.allocate(self.reference.zeros, *shape), self._generator.manual_seed(seed)
+        weight.codes.random_(generator=generator)
+        if packing.code == Code.FP8:
+            weight.codes &= 0xBF  # This leaves out the large values, and NaN.
+        weight.scales.uniform_(0.5, 1.5, generator=generator).mul_(scale / TYPICAL_VALUES[packing.code])
+        if weight.zeros is not None:
+            middle = 2 ** (packing.code.bits - 1)
+            weight.zeros.random_(middle - 2, middle + 3, generator=generator)
+        return weight
+
     def norm(self, size: int, gain_dtype: torch.dtype) -> None:
         x = self.random(37, size, seed=0)
         gain = (1 + self.random(size, seed=1, scale=0.2)).to(gain_dtype)
@@ -81,6 +98,7 @@ class Checks:
         qkv = self.random(length, (spec.heads + 2 * spec.kv_heads) * spec.head_dim, seed=0)
         gains = 1 - spec.norm_offset + self.random(2, spec.head_dim, seed=1, scale=0.2)
         q_norm, k_norm = (self.reference.norm(g, spec.eps, spec.norm_offset) if spec.qk_norm else None for g in gains)
+        sinks = self.random(spec.heads, seed=2, scale=4).float() if spec.sinks else None
 
         def run(cache: Cache, positions: range, window: int = 0, tails: int = 0, two_way: bool = False) -> Tensor:
             """Attends for the rows at `positions`. The last `tails` of them are stored in spare slots."""
@@ -92,7 +110,7 @@ class Checks:
                 builder.add_block([0] * tails, positions[-tails], spares[:tails])
             for depth in range(0 if two_way else tails):
                 builder.add_row(0, positions[depth - tails], spares[depth], spares[: depth + 1])
-            layer = AttentionLayer(0, window, q_norm, k_norm)
+            layer = AttentionLayer(0, window, q_norm, k_norm, sinks)
             return cache.view(builder.build()).attend(layer, qkv[positions.start : positions.stop])
 
         ours = TritonCache(self.reference, self.card, spec, 1, 2 + blocks)

@@ -12,32 +12,60 @@ import triton.language as tl
 from torch import Tensor
 
 from spd.stages.backends.interface import RoutedExperts
+from spd.stages.backends.torch.experts import Stack
 from spd.stages.backends.triton.card import Card, aligned, per_program
-from spd.stages.backends.triton.common import INFINITY, LARGEST, Pointer, Scalar, await_inputs
+from spd.stages.backends.triton.common import INFINITY, LARGEST, Block, Pointer, Scalar, await_inputs
 from spd.stages.backends.triton.linear import activate, product, weight_rows
+from spd.stages.backends.triton.packed import weight_arguments
 from spd.stages.backends.triton.tiles import Tiling, tile_for
-from spd.stages.spec import ModelSpec
+from spd.stages.spec import Gate, ModelSpec
+
+
+@triton.jit
+def _in_best_groups(
+    scores: Block, experts: Block, SIZE: tl.constexpr, GROUPS: tl.constexpr, KEPT: tl.constexpr
+) -> Block:
+    """Returns which experts lie in each row's KEPT best groups. A group is as good as its two best experts together."""
+    merits = tl.full(scores.shape, -INFINITY, tl.float32)
+    for group in range(GROUPS):
+        own = tl.where(experts // SIZE == group, scores, -INFINITY)
+        second = tl.max(tl.where(experts == tl.argmax(own, 1)[:, None], -INFINITY, own), 1)
+        merits = tl.where(experts // SIZE == group, (tl.max(own, 1) + second)[:, None], merits)
+    for _ in range(KEPT):
+        merits = tl.where(experts // SIZE == tl.argmax(merits, 1)[:, None] // SIZE, -INFINITY, merits)
+    return merits == -INFINITY
 
 
 @triton.jit(do_not_specialize=["count"])
 def route(
     logits: Pointer,
+    score_bias: Pointer,
     chosen: Pointer,
     shares: Pointer,
     count: Scalar,
+    scale: Scalar,
     EXPERTS: tl.constexpr,
     PADDED: tl.constexpr,
     ACTIVE: tl.constexpr,
     NORMALISE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    ACTIVE_GROUPS: tl.constexpr,
     ROWS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Writes each choice's expert and its softmax weight. Among equal logits, the lower expert index wins."""
+    """Writes each choice's expert and its weight, as `route` in ../torch/experts.py. In a tie, the lower index wins."""
     await_inputs(EARLY)
     rows, experts = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, PADDED)[None, :]
     given = tl.load(logits + rows[:, None] * EXPERTS + experts, (rows < count)[:, None] & (experts < EXPERTS), 0.0)
     scores = tl.where(experts < EXPERTS, given.to(tl.float32), -INFINITY)
-    weights = tl.exp(scores - tl.max(scores, 1)[:, None])
+    if score_bias is None:
+        weights = tl.exp(scores - tl.max(scores, 1)[:, None])
+    else:
+        weights = tl.sigmoid(scores)
+        scores = weights + tl.load(score_bias + experts, experts < EXPERTS, -INFINITY)
+        if ACTIVE_GROUPS < GROUPS:
+            is_open = _in_best_groups(scores, experts, EXPERTS // GROUPS, GROUPS, ACTIVE_GROUPS)
+            scores = tl.where(is_open, scores, -INFINITY)
     # A row of NaN logits must still choose experts that exist. The NaN reaches its result through the weights.
     order = tl.where(scores > -LARGEST, scores, tl.where(experts < EXPERTS, -LARGEST, -INFINITY))
     ranks = tl.full((ROWS, PADDED), ACTIVE, tl.int32)
@@ -46,9 +74,11 @@ def route(
         ranks, order = tl.where(is_best, rank, ranks), tl.where(is_best, -INFINITY, order)
     if NORMALISE:
         weights = tl.where(ranks < ACTIVE, weights, 0.0)
+    if NORMALISE or score_bias is None:
+        weights = weights / tl.sum(weights, 1)[:, None]
     choices, is_chosen = rows[:, None] * ACTIVE + ranks, (rows < count)[:, None] & (ranks < ACTIVE)
     tl.store(chosen + choices, experts, is_chosen)
-    tl.store(shares + choices, weights / tl.sum(weights, 1)[:, None], is_chosen)
+    tl.store(shares + choices, weights * scale, is_chosen)
 
 
 @triton.jit(do_not_specialize=["choices", "count"])
@@ -70,6 +100,11 @@ def group_by_expert(
 def expert_linear(
     x: Pointer,
     weights: Pointer,
+    scales: Pointer,
+    zeros: Pointer,
+    row_length: Scalar,
+    groups: Scalar,
+    bias: Pointer,
     members: Pointer,
     sizes: Pointer,
     y: Pointer,
@@ -83,7 +118,9 @@ def expert_linear(
     OUTPUTS: tl.constexpr,
     STEP: tl.constexpr,
     EVEN: tl.constexpr,
-    GATED: tl.constexpr,
+    GATE: tl.constexpr,
+    CODE: tl.constexpr,
+    GROUP: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """Applies each expert's linear map to its choices, and writes y, [choices, width].
@@ -101,10 +138,26 @@ def expert_linear(
         places = (tl.program_id(0) - tl.sum(tl.where(is_earlier, tiles, 0), 0)) * ROWS + tl.arange(0, ROWS)
         valid = places < tl.load(sizes + expert)
         choices = tl.load(members + expert * count + places, valid, 0).to(tl.int64)
-        rows = choices // ACTIVE if GATED else choices
-        outputs = expert * width * (2 if GATED else 1) + weight_rows(width, OUTPUTS, GATED)
-        total = product(weights + outputs * inputs, x + rows * inputs, valid, inputs, STEP, EVEN)
-        results, columns = activate(total, GATED)
+        rows = choices // ACTIVE if GATE else choices
+        outputs = expert * width * (2 if GATE else 1) + weight_rows(width, OUTPUTS, GATE)
+        total = product(
+            weights,
+            scales,
+            zeros,
+            row_length,
+            groups,
+            outputs,
+            x + rows * inputs,
+            valid,
+            inputs,
+            STEP,
+            EVEN,
+            CODE,
+            GROUP,
+        )
+        if bias is not None:
+            total += tl.load(bias + outputs).to(tl.float32)[:, None]
+        results, columns = activate(total, GATE)
         tl.store(y + choices[:, None] * width + columns[None, :], results, valid[:, None] & (columns < width)[None, :])
 
 
@@ -134,8 +187,9 @@ def combine(
 @dataclass
 class TritonExperts(RoutedExperts):
     spec: ModelSpec
-    gate_up: Tensor  # [experts, 2 x expert size, hidden]
-    down: Tensor  # [experts, hidden, expert size]
+    gate_up: Stack  # [experts, 2 x expert size, hidden]
+    down: Stack  # [experts, hidden, expert size]
+    score_bias: Tensor | None
     card: Card
     tiling: Tiling
 
@@ -148,42 +202,41 @@ class TritonExperts(RoutedExperts):
         chosen = x.new_empty(choices, dtype=torch.int32)
         shares = x.new_empty(choices, dtype=torch.float32)
         each = per_program(padded, 512)
-        fixed = spec.experts, padded, spec.active_experts, spec.normalise_experts, each
-        self.card.launch(route, (triton.cdiv(count, each),), aligned(router_logits), chosen, shares, count, *fixed)
+        fixed = (
+            spec.experts,
+            padded,
+            spec.active_experts,
+            spec.normalise_experts,
+            spec.expert_groups,
+            spec.active_groups,
+            each,
+        )
+        arguments = aligned(router_logits), self.score_bias, chosen, shares, count, float(spec.expert_scale)
+        self.card.launch(route, (triton.cdiv(count, each),), *arguments, *fixed)
 
         members, sizes = chosen.new_empty(spec.experts, count), chosen.new_empty(spec.experts)
         self.card.launch(group_by_expert, (spec.experts,), chosen, members, sizes, choices, count)
-        inner = self._linear(x, self.gate_up, members, sizes, gated=True)
-        outputs = self._linear(inner, self.down, members, sizes, gated=False)
+        inner = self._linear(x, self.gate_up, members, sizes, spec.gate)
+        outputs = self._linear(inner, self.down, members, sizes, Gate.NONE)
 
         y = torch.empty_like(x)
         fixed_sum = spec.hidden_size, spec.active_experts, 1024
         self.card.launch(combine, (triton.cdiv(y.numel(), 1024),), outputs, shares, y, count, *fixed_sum)
         return y
 
-    def _linear(self, x: Tensor, weights: Tensor, members: Tensor, sizes: Tensor, gated: bool) -> Tensor:
-        experts, outputs, inputs = weights.shape
+    def _linear(self, x: Tensor, stack: Stack, members: Tensor, sizes: Tensor, gate: Gate) -> Tensor:
+        experts, outputs, inputs = stack.weight.shape
         count = members.shape[1]
         active = self.spec.active_experts
         tile = tile_for(self.tiling, count)
         choices = count * active
-        width = outputs // 2 if gated else outputs
+        width = outputs // 2 if gate else outputs
         y = x.new_empty(choices, width)
         most_tiles = min(choices, (choices + experts * (tile.rows - 1)) // tile.rows)
         grid = most_tiles, triton.cdiv(outputs, tile.outputs)
-        arguments = (
-            x,
-            weights,
-            members,
-            sizes,
-            y,
-            count,
-            width,
-            inputs,
-            experts,
-            triton.next_power_of_2(experts),
-            active,
-        )
-        fixed = tile.rows, tile.outputs, tile.inputs, inputs % tile.inputs == 0, gated
+        weight, packing = weight_arguments(stack.weight)
+        arguments = x, *weight, stack.bias, members, sizes, y, count, width, inputs
+        routing = experts, triton.next_power_of_2(experts), active
+        fixed = *routing, tile.rows, tile.outputs, tile.inputs, inputs % tile.inputs == 0, int(gate), *packing
         self.card.launch(expert_linear, grid, *arguments, *fixed, warps=tile.warps, stages=tile.stages)
         return y

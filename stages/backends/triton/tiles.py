@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import torch
 
+from spd.stages.packed import Packing
+
 ROW_BUCKETS = (16, 32, 64, 128, 256, 512)  # A tile is chosen for each. The last one also serves larger packets.
 
 
@@ -37,20 +39,31 @@ SIXTEEN_BIT = (
     Tile(128, 128, 64, 8, 4),
     Tile(128, 256, 64, 8, 4),
 )
+# Packed weights are unpacked in registers, which hold less than shared memory.
+PACKED = (
+    Tile(16, 32, 256, 4, 4),
+    Tile(16, 64, 128, 4, 4),
+    Tile(32, 32, 128, 4, 4),
+    Tile(64, 64, 64, 4, 4),
+    Tile(128, 32, 64, 4, 4),
+    Tile(128, 128, 64, 8, 3),
+)
 # Float32 products do not use tensor cores, which would round the inputs.
 FLOAT32 = (Tile(16, 32, 32, 4, 3), Tile(64, 64, 16, 4, 3))
 # The tile is large because the interpreter's time grows with the number of steps.
 INTERPRETED = Tile(32, 256, 256, 4, 1)
 
 
-def candidates(dtype: torch.dtype, shared_memory: int, share: float = 1.0) -> dict[int, list[Tile]]:
+def candidates(
+    dtype: torch.dtype, shared_memory: int, share: float = 1.0, packing: Packing | None = None
+) -> dict[int, list[Tile]]:
     """Returns the tiles worth timing for each row bucket, for a matrix that gets this `share` of a packet's rows."""
 
     def fitted(tile: Tile) -> Tile:
         stage_bytes = (tile.rows + tile.outputs) * tile.inputs * dtype.itemsize
         return tile._replace(stages=min(tile.stages, shared_memory // stage_bytes))
 
-    tiles = [fitted(tile) for tile in (SIXTEEN_BIT if dtype.itemsize == 2 else FLOAT32)]
+    tiles = list(map(fitted, FLOAT32 if dtype.itemsize != 2 else PACKED if packing else SIXTEEN_BIT))
     choices = {}
     for bucket in ROW_BUCKETS:
         tallest = max(tile.rows for tile in tiles if tile.rows <= max(16, bucket * share))

@@ -16,7 +16,7 @@ from tqdm import tqdm
 from triton.runtime.cache import get_cache_manager
 
 from spd.stages.backends.interface import Recorder
-from spd.stages.backends.torch.experts import StackedExperts
+from spd.stages.backends.torch.experts import GroupedExperts, Stack
 from spd.stages.backends.torch.linear import TorchLinear
 from spd.stages.backends.triton import tiles
 from spd.stages.backends.triton.card import Card
@@ -25,7 +25,8 @@ from spd.stages.backends.triton.experts import TritonExperts
 from spd.stages.backends.triton.linear import TritonLinear
 from spd.stages.backends.triton.norm import TritonNorm
 from spd.stages.backends.triton.tiles import Tile, Tiling
-from spd.stages.spec import ModelSpec
+from spd.stages.packed import Packing
+from spd.stages.spec import Gate, ModelSpec
 
 log = logging.getLogger(__name__)
 
@@ -69,34 +70,40 @@ class Tuner(Checks):
     def _choices(self) -> Choices:
         return Choices(self.card.name, self.dtype)
 
-    def linear(self, name: str, outputs: int, inputs: int, gated: bool) -> Tiling:
+    def linear(self, name: str, outputs: int, inputs: int, gate: Gate, packing: Packing | None = None) -> Tiling:
         count = tiles.ROW_BUCKETS[-1]
-        width = outputs // 2 if gated else outputs
-        weight = self.random(outputs, inputs, seed=0, scale=inputs**-0.5)
+        width = outputs // 2 if gate else outputs
+        weight = self.random_weight(packing, outputs, inputs, seed=0)
         x = self.random(count, inputs, seed=1)
         residual = self.random(count, width, seed=2)
         bias = self.random(outputs, seed=3)
 
         def run(tile: Tile, rows: slice) -> Tensor:
-            return TritonLinear(weight, None, bias, gated, self.card, {count: tile})(x[rows], residual[rows])
+            return TritonLinear(weight, None, bias, gate, self.dtype, self.card, {count: tile})(x[rows], residual[rows])
 
-        return self._tile(name, run, TorchLinear(weight, None, bias, gated)(x, residual), 1.0)
+        return self._tile(name, run, TorchLinear(weight, None, bias, gate, self.dtype)(x, residual), 1.0, packing)
 
-    def experts(self, name: str, spec: ModelSpec) -> Tiling:
+    def experts(self, name: str, spec: ModelSpec, packings: tuple[Packing | None, Packing | None]) -> Tiling:
         count = tiles.ROW_BUCKETS[-1]
         size, hidden = spec.expert_size, spec.hidden_size
-        gate_up = self.random(spec.experts, 2 * size, hidden, seed=0, scale=hidden**-0.5)
-        down = self.random(spec.experts, hidden, size, seed=1, scale=size**-0.5)
+
+        def stack(index: int, outputs: int, inputs: int) -> Stack:
+            bias = self.random(spec.experts, outputs, seed=4 + index) if spec.expert_bias else None
+            return Stack(self.random_weight(packings[index], spec.experts, outputs, inputs, seed=index), bias)
+
+        gate_up, down = stack(0, 2 * size, hidden), stack(1, hidden, size)
+        score_bias = self.random(spec.experts, seed=6, scale=0.01).float() if spec.sigmoid_routing else None
         x = self.random(count, hidden, seed=2)
         # The chosen experts' router logits must have no ties, since PyTorch may break a tie either way.
         ranks = self.random(count, spec.experts, seed=3).argsort(1)
         logits = (ranks * -0.25).to(self.dtype)
 
         def run(tile: Tile, rows: slice) -> Tensor:
-            return TritonExperts(spec, gate_up, down, self.card, {count: tile})(x[rows], logits[rows])
+            return TritonExperts(spec, gate_up, down, score_bias, self.card, {count: tile})(x[rows], logits[rows])
 
         share = 2 * spec.active_experts / spec.experts  # twice the average, as some experts are always busier
-        return self._tile(name, run, StackedExperts(spec, gate_up, down)(x, logits), min(1.0, share))
+        reference = GroupedExperts(spec, GroupedExperts.maps_of(spec, gate_up, down, self.dtype), score_bias)
+        return self._tile(name, run, reference(x, logits), min(1.0, share), packings[0] or packings[1])
 
     def early_launch(self) -> bool:
         """Returns whether early launch speeds up a chain of norms and linear maps. Raises if it changes the bits."""
@@ -111,7 +118,7 @@ class Tuner(Checks):
         def chain() -> Tensor:
             y = x
             for weight in weights:
-                y = TritonLinear(weight, norm, None, False, card, tiling)(y, y)
+                y = TritonLinear(weight, norm, None, Gate.NONE, self.dtype, card, tiling)(y, y)
             return y
 
         seconds, results = [], []
@@ -130,8 +137,8 @@ class Tuner(Checks):
         """Records `work` as a graph if the engine uses graphs, since launching a small kernel outlasts running it."""
         return self._recorder(work) if self._recorder else work
 
-    def _tile(self, name: str, run: Product, expected: Tensor, share: float) -> Tiling:
-        candidates = tiles.candidates(self.dtype, self.card.shared_memory, share)
+    def _tile(self, name: str, run: Product, expected: Tensor, share: float, packing: Packing | None) -> Tiling:
+        candidates = tiles.candidates(self.dtype, self.card.shared_memory, share, packing)
         standard = candidates[tiles.ROW_BUCKETS[0]][0]
         right = run(standard, slice(None))
         require_close(right, expected, self.dtype)

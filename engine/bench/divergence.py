@@ -1,0 +1,79 @@
+"""Measures how far each `quantization` moves a model's next-token distribution, on the model's own answers."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from math import ceil
+
+import torch
+from torch import Tensor
+
+from spd.configs.schema import Config, SpeculationConfig
+from spd.engine.bench.run import read_sets
+from spd.engine.planning.plan import make_plan
+from spd.engine.runtime.pipeline import Pipeline
+from spd.stages.backends.choice import make_backend
+from spd.stages.loading.loader import Target
+from spd.stages.loading.model import open_weights
+from spd.stages.loading.quantising import PACKINGS
+from spd.stages.packet import CacheSize, PacketBuilder
+from spd.stages.stage import Stage
+
+
+def scorer(config: Config, context: int) -> Callable[[list[int], int], Tensor]:
+    """Returns a function of (tokens, count) that gives the log-probabilities before each of the last `count`."""
+    plan, _ = make_plan(config, None)
+    backend = make_backend(plan.kernels, torch.device(plan.device), getattr(torch, plan.dtype), graphs=False)
+    target = Target(backend, plan.spec, open_weights(plan.source), plan.quantization)
+    size = CacheSize(1 + ceil(context / backend.block_size), 2, 1, context, 1, 0, context)
+    lm_head, stage = target.lm_head, Stage(target, range(plan.spec.num_layers), (), size)
+
+    def score(tokens: list[int], count: int) -> Tensor:
+        builder = PacketBuilder()
+        builder.begin_segment(range(1, size.blocks), 1, len(tokens))
+        for position, token in enumerate(tokens[:-1]):
+            builder.add_row(token, position, backend.block_size + position)
+        return lm_head(stage(builder.build(), None)[-1, -count:]).double().log_softmax(1)
+
+    return score
+
+
+@torch.inference_mode()
+def divergences(config: Config, kinds: Sequence[str], max_tokens: int) -> dict[str, tuple[float, float]]:
+    """Returns each kind's mean KL(plain || packed) in nats, and the share of positions with the same best token."""
+    sampling = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "seed": 0, "max_tokens": max_tokens}
+    with Pipeline(config, disposable=True) as pipeline:
+        maker, lines = pipeline.load().maker, [line for lines in read_sets(config).values() for line in lines]
+        requests = [
+            maker.make(number, line.prompt, maker.settings(number, sampling, {}), line.style)
+            for number, line in enumerate(lines)
+        ]
+        answers = [(each.prompt, each.result().token_ids) for each in pipeline.engine.run(iter(requests))]
+    context = max(len(prompt + answer) for prompt, answer in answers)
+    plain, *packed = (scorer(replace(config, quantization=kind), context) for kind in (None, *kinds))
+    sums = torch.zeros(len(kinds), 2, dtype=torch.float64)
+    for prompt, answer in answers:
+        right = plain(prompt + answer, len(answer))
+        for total, score in zip(sums, packed, strict=True):
+            ours = score(prompt + answer, len(answer))
+            total[0] += (right.exp() * (right - ours)).sum().item()
+            total[1] += (ours.argmax(1) == right.argmax(1)).sum().item()
+    means = (sums / sum(len(answer) for _, answer in answers)).tolist()
+    return {kind: (divergence, same) for kind, (divergence, same) in zip(kinds, means, strict=True)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("input", nargs="?", help="a job file, or a folder of them (default: the built-in prompts)")
+    parser.add_argument("--every", type=int, default=1, help="the stride through each file")
+    parser.add_argument("--max-tokens", type=int, default=256)
+    options = parser.parse_args()
+    config = Config(model=options.model, input=options.input, speculation=SpeculationConfig("none"))
+    config.bench.every, config.cache.memory_fraction = options.every, 0.2  # The four scorers need the rest.
+    for kind, (divergence, same) in divergences(config, list(PACKINGS), options.max_tokens).items():
+        print(f"{kind:5} KL divergence {divergence:.4f} nats a token, the same best token {same:.1%}")
+
+
+if __name__ == "__main__":
+    main()

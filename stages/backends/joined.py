@@ -1,0 +1,63 @@
+"""Builds one linear map from several matrices, which a quantised checkpoint may have packed in different ways."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from spd.stages.backends.interface import Backend, Linear, Norm
+from spd.stages.backends.torch.linear import gated
+from spd.stages.matrix import Matrix, joined
+from spd.stages.spec import Gate
+
+
+def linear_of(
+    backend: Backend,
+    matrices: Sequence[Matrix],
+    norm: Norm | None = None,
+    bias: Tensor | None = None,
+    gate: Gate = Gate.NONE,
+) -> Linear:
+    """Returns the map whose W has the rows of all `matrices`. It is a single kernel wherever they allow that."""
+    if (whole := joined(matrices)) is None:
+        biases = [None] * len(matrices) if bias is None else bias.split([each.outputs for each in matrices])
+        parts = [linear_of(backend, [each], None, own) for each, own in zip(matrices, biases, strict=True)]
+        return JoinedLinear(parts, norm, gate)
+    sizes, order = (whole.outputs, whole.inputs), whole.order
+    own_norm = norm if order is None else None
+    linear = backend.linear(whole.pieces(), *sizes, norm=own_norm, bias=bias, gate=gate, packing=whole.packing)
+    return linear if order is None else ReorderedLinear(linear, norm, order.to(backend.device))
+
+
+@dataclass
+class ReorderedLinear(Linear):
+    """Gathers the inputs into the order of the matrix's columns first."""
+
+    inner: Linear
+    norm: Norm | None
+    order: Tensor
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self.inner((self.norm(x) if self.norm else x).index_select(1, self.order), residual)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        rows = self.inner.rows(indices)
+        return torch.empty_like(rows).index_copy_(-1, self.order, rows)
+
+
+@dataclass
+class JoinedLinear(Linear):
+    parts: list[Linear]
+    norm: Norm | None
+    gate: Gate
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        x = self.norm(x) if self.norm else x
+        y = torch.cat([part(x) for part in self.parts], 1)
+        if self.gate:  # In float32, PyTorch rounds a tensor's last few elements differently, and so by the batch.
+            y = gated(y.double(), self.gate).to(x.dtype)
+        return y if residual is None else y.add_(residual)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        raise NotImplementedError("an embedding or an LM head is a single matrix")

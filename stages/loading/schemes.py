@@ -1,0 +1,140 @@
+"""Reads config.json's `quantization_config`: refuses what we cannot run, and says how many bits each module has.
+
+The bits serve only to plan memory before any weight is fetched. Loading goes by the tensors that it finds.
+"""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from spd.stages.errors import InputError
+from spd.stages.packed import LEAST_GROUP
+from spd.stages.spec import ModelSpec
+
+REMEDY = "Use its FP8, compressed-tensors, AWQ, GPTQ or MXFP4 checkpoint, or an unquantised one with quantization=."
+COMPRESSED_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision")
+
+
+class Scheme(NamedTuple):
+    method: str  # `quant_method`, or "gptq_v2"
+    bits_of: Callable[[str], float]  # a module's name -> bits per weight with scales and zeros, or 0 if unquantised
+
+
+def read_scheme(raw: dict[str, Any]) -> Scheme | None:
+    """`raw` is a parsed config.json."""
+    configs = [raw.get("quantization_config"), (raw.get("text_config") or {}).get("quantization_config")]
+    if not (config := next(filter(None, [*configs, raw.get("compression_config")]), None)):
+        return None
+    method = str(config.get("quant_method", "an unnamed method")).lower().replace("_tensors", "-tensors")
+    _require(method in READERS, method)
+    try:
+        return READERS[method](config)
+    except (AttributeError, TypeError, KeyError, re.error) as error:
+        raise InputError(f"config.json's {method} settings are not valid ({error!r}). Download it again.") from error
+
+
+def with_bits(spec: ModelSpec, bits_of: Callable[[str], float]) -> ModelSpec:
+    """Notes the packed sizes in the spec. Each part of a layer is taken to be packed as its last map is."""
+
+    def last_maps(layer: int) -> list[str]:
+        mixer = "linear_attn.out_proj" if layer in spec.delta_layers else "self_attn.o_proj"
+        expert = "block_sparse_moe.experts.0.w2" if spec.family == "mixtral" else "mlp.experts.0.down_proj"
+        shared = "mlp.shared_expert.down_proj" if spec.shared_expert_gated else "mlp.shared_experts.down_proj"
+        return [mixer, expert if layer in spec.expert_layers else "mlp.down_proj", shared]
+
+    layers = [[bits_of(f"model.layers.{i}.{name}") for name in last_maps(i)] for i in range(spec.num_layers)]
+    return replace(spec, layer_bits=layers, lm_head_bits=0 if spec.tied else bits_of("lm_head"))
+
+
+def _require(holds: object, what: str) -> None:
+    if not holds:
+        raise InputError(f"This checkpoint is quantised with {what}, which is not supported. {REMEDY}")
+
+
+def _per_weight(method: str, bits: Any, group: int | None, group_bits: int) -> float:
+    _require(bits in (4, 8), f"{method} at {bits} bits")
+    if group is None or group < 0:  # a scale for each row
+        return bits
+    _require(group >= LEAST_GROUP and group.bit_count() == 1, f"{method} in groups of {group}")
+    return bits + group_bits / group
+
+
+def _unless_skipped(bits: float, config: dict[str, Any]) -> Callable[[str], float]:
+    listed = config.get("modules_to_not_convert") or config.get("ignored_layers") or []
+    patterns = (re.escape(_plain(name)).replace(r"\*", ".*") for name in ["lm_head", *listed])
+    skipped = re.compile(rf"(^|\.)({'|'.join(patterns)})(\.|$)")
+    return lambda name: 0 if skipped.search(name) else bits
+
+
+def _plain(name: str) -> str:
+    """Returns the name that a module of a multimodal checkpoint has in a text-only one."""
+    return name.replace("language_model.", "")
+
+
+def _fp8(config: dict[str, Any]) -> Scheme:
+    _require(config.get("fmt", "e4m3") == "e4m3", f"fp8 in the format {config.get('fmt')}")
+    rows, group = config.get("weight_block_size") or (1, None)
+    _require(rows.bit_count() == 1, f"fp8 in blocks of {rows} rows")
+    return Scheme("fp8", _unless_skipped(_per_weight("fp8", 8, group, 32), config))
+
+
+def _awq(config: dict[str, Any]) -> Scheme:
+    version, bits = str(config.get("version") or config.get("format") or "gemm").lower(), config.get("bits", 4)
+    _require(version == "gemm", f"awq in its {version} layout")
+    _require(bits == 4, f"awq at {bits} bits")
+    _require(config.get("zero_point", True), "awq without zero points")
+    return Scheme("awq", _unless_skipped(_per_weight("awq", bits, config.get("group_size", 128), 24), config))
+
+
+def _gptq(config: dict[str, Any]) -> Scheme:
+    layout = config.get("checkpoint_format") or config.get("format") or "gptq"
+    layout = "marlin" if config.get("is_marlin_format") else layout
+    _require(layout in ("gptq", "gptq_v2"), f"gptq in the {layout} layout")
+    _require(config.get("pack_dtype", "int32") == "int32", f"gptq in words of {config.get('pack_dtype')}")
+    for key in ("rotation", "adapter"):
+        _require(not config.get(key), f"gptq with its {key}")
+
+    def bits(settings: dict[str, Any]) -> float:
+        return _per_weight("gptq", settings.get("bits"), settings.get("group_size", -1), 24)
+
+    # A pattern that starts with "-:" leaves its modules out. Any other overrides their settings.
+    rules = [
+        (re.compile(re.sub("^[-+]:", "", pattern)), 0 if pattern.startswith("-:") else bits(config | own))
+        for pattern, own in (config.get("dynamic") or {}).items()
+    ]
+    rules += [(re.compile("lm_head"), bits(config) if config.get("lm_head") else 0)]
+    others = _unless_skipped(bits(config), config)
+    return Scheme(layout, lambda name: next((each for rule, each in rules if rule.match(name)), others(name)))
+
+
+def _compressed_tensors(config: dict[str, Any]) -> Scheme:
+    name = "compressed-tensors"
+    _require(not config.get("transform_config"), f"{name} with a transform")
+    _require(not config.get("sparsity_config"), f"{name} with sparsity")
+    rules = [(_matcher(config.get("ignore") or ()), 0.0)]
+    for group in (config.get("config_groups") or {}).values():
+        if not (weights := group.get("weights")):
+            continue
+        layout, bits = group.get("format") or config.get("format"), weights["num_bits"]
+        rows, size = weights.get("block_structure") or (1, weights.get("group_size"))
+        per_weight = _per_weight(name, bits, size, 16 if weights.get("symmetric", True) else 24)
+        _require(layout in COMPRESSED_FORMATS, f"{name} in the format {layout}")
+        _require(bits == 8 or weights.get("type", "int") == "int", f"{name} in {bits}-bit floats")
+        _require(rows.bit_count() == 1, f"{name} in blocks of {rows} rows")
+        rules.append((_matcher(group.get("targets") or ()), per_weight))
+    return Scheme(name, lambda module: next((bits for matches, bits in rules if matches(module)), 0))
+
+
+def _matcher(entries: Iterable[str]) -> Callable[[str], bool]:
+    """An entry is a class's name, a module's name, or "re:" and a pattern."""
+    names = {_plain(entry) for entry in entries}
+    patterns = [re.compile(_plain(entry)[3:]) for entry in entries if entry.startswith("re:")]
+    return lambda name: "Linear" in names or name in names or any(each.match(name) for each in patterns)
+
+
+def _mxfp4(_: dict[str, Any]) -> Scheme:
+    return Scheme("mxfp4", lambda name: 4.5 if ".experts." in name else 0)
+
+
+READERS = {"fp8": _fp8, "awq": _awq, "gptq": _gptq, "compressed-tensors": _compressed_tensors, "mxfp4": _mxfp4}

@@ -1,0 +1,62 @@
+"""A weight matrix on its way from a checkpoint to a backend. It is read only when asked, and a piece at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spd.stages.packed import Packing, Weight, unpacked
+
+
+@dataclass(frozen=True)
+class Matrix:
+    outputs: int
+    inputs: int
+    pieces: Callable[[], Iterator[Weight]]  # yields consecutive slices of the rows, afresh at each call
+    packing: Packing | None = None
+    order: Tensor | None = None  # If set, column j of the pieces multiplies input order[j].
+
+    @classmethod
+    def of(cls, weight: Tensor) -> "Matrix":
+        return cls(len(weight), weight.shape[1], lambda: iter([weight]))
+
+    def changed(self, change: Callable[[Any, slice], Weight], **fields: Any) -> "Matrix":
+        """Returns the matrix whose pieces are `change(piece, the piece's rows)`, with these `fields` replaced."""
+
+        def pieces() -> Iterator[Weight]:
+            start = 0
+            for piece in self.pieces():
+                yield change(piece, slice(start, start + len(piece)))
+                start += len(piece)
+
+        return replace(self, pieces=pieces, **fields)
+
+    def alternate(self, run: int) -> "tuple[Matrix, Matrix]":
+        """Deals the rows out to two matrices, `run` rows at a time."""
+        second = torch.arange(self.outputs) // run % 2 == 1
+
+        def taken(mask: Tensor) -> Matrix:
+            return self.changed(lambda piece, rows: piece[mask[rows]], outputs=self.outputs // 2)
+
+        return taken(~second), taken(second)
+
+    def unpacked(self) -> "Matrix":
+        """Returns the matrix as plain floats, with its columns in the order of the inputs."""
+        if self.packing is None:
+            return self
+        columns = slice(None) if self.order is None else self.order.argsort()
+        return self.changed(lambda piece, _: unpacked(piece, torch.float32)[:, columns], packing=None, order=None)
+
+
+def joined(matrices: Sequence[Matrix]) -> Matrix | None:
+    """Returns one matrix with the rows of all, or None if they differ in their packing or in their columns' order."""
+    first = matrices[0]
+    for other in matrices[1:]:
+        if other.packing != first.packing or (other.order is None) != (first.order is None):
+            return None
+        if other.order is not None and first.order is not None and not torch.equal(other.order, first.order):
+            return None
+    outputs = sum(each.outputs for each in matrices)
+    return replace(first, outputs=outputs, pieces=lambda: (piece for each in matrices for piece in each.pieces()))

@@ -1,0 +1,74 @@
+"""`task=doctor` plans large models for cards that are not here, from their configs alone."""
+
+import json
+import re
+
+import pytest
+from safetensors.torch import load_file
+
+from spd.configs.schema import Config, DoctorConfig, PipelineConfig
+from spd.engine.bench.gpu.shapes import SHAPES
+from spd.engine.planning.needs import rank_needs
+from spd.engine.planning.plan import make_plan
+from spd.engine.tasks.doctor import doctor
+from tests.test_quantised import NAMES, SAMPLES
+
+LLAMA_70B = SHAPES["llama-70b"] | {"dtype": "bfloat16"}
+AWQ = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}}
+GPT_OSS_120B = {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}  # transformers' defaults
+
+
+@pytest.fixture
+def ask(tmp_path, capsys):
+    def ask(shape, memory_gb, stages=None, **settings):
+        (tmp_path / "config.json").write_text(json.dumps(shape))
+        settings |= {"doctor": DoctorConfig(memory_gb), "pipeline": PipelineConfig(stages)}
+        return doctor(Config("doctor", str(tmp_path), **settings)), capsys.readouterr().out
+
+    return ask
+
+
+@pytest.mark.parametrize(
+    ("shape", "quantization", "memory_gb", "fewest", "gigabytes"),
+    [
+        (LLAMA_70B, None, 80, 2, 141.1),
+        (LLAMA_70B, None, 24, 7, 141.1),
+        (LLAMA_70B, "int8", 80, 1, 72.7),
+        (LLAMA_70B | AWQ, None, 24, 2, 40.0),
+        (GPT_OSS_120B, None, 40, 2, 68.8),
+    ],
+)
+def test_the_fewest_stages_and_the_packed_sizes(ask, shape, quantization, memory_gb, fewest, gigabytes):
+    code, shown = ask(shape, memory_gb, quantization=quantization)
+    weights = [float(size) for size in re.findall(r"(\d+\.\d\d) GB", shown)]
+    assert code == 0 and f"pipeline.stages={fewest}" in shown
+    assert len(weights) == fewest and sum(weights) == pytest.approx(gigabytes, abs=0.1)
+    if fewest > 1:
+        code, shown = ask(shape, memory_gb, fewest - 1, quantization=quantization)
+        assert code == 1 and f"pipeline.stages={fewest}" in shown
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings", "advised"),
+    [
+        (LLAMA_70B, {}, ["quantization=int8"]),
+        (LLAMA_70B, {"dtype": "float32"}, ["dtype=bfloat16", "quantization=int8"]),
+        (LLAMA_70B, {"quantization": "fp8"}, ["quantization=int4"]),
+        (LLAMA_70B | AWQ, {}, []),
+    ],
+)
+def test_the_advice_fits_the_case(ask, shape, settings, advised):
+    code, shown = ask(shape, 24, 1, **settings)
+    assert code == 1 and "more stages" in shown and re.findall(r"(?:dtype|quantization)=\w+", shown) == advised
+
+
+def test_a_card_that_holds_no_layer(ask):
+    code, shown = ask(LLAMA_70B, 1)
+    assert code == 1 and "No number of stages fits" in shown
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if "block" not in name])  # We keep scales by row.
+def test_the_planned_size_is_about_the_checkpoints(name):
+    (needs,) = rank_needs(*make_plan(Config(model=str(SAMPLES / name), device="cpu"), None))
+    stored = [x for name, x in load_file(SAMPLES / name / "model.safetensors").items() if x.dim() > 1]
+    assert needs.weights == pytest.approx(sum(x.nbytes for x in stored), rel=0.07)
