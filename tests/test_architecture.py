@@ -104,7 +104,9 @@ def test_a_program_written_for_the_first_release_runs_as_it_did(capsys):
     assert capsys.readouterr().out == (ROOT / "tests/samples/released-v1.txt").read_text()
 
 
-@pytest.mark.parametrize("tool", ["bench.timeline", "bench.gpu_check", "training.problems", "training.calibration"])
+@pytest.mark.parametrize(
+    "tool", ["bench.timeline", "bench.gpu_check", "bench.divergence", "training.problems", "training.calibration"]
+)
 def test_the_documented_tools_keep_their_names(tool):
     assert 'if __name__ == "__main__":' in inspect.getsource(import_module(f"spd.engine.{tool}"))
 

@@ -3,12 +3,14 @@
 import json
 import math
 import random
+from importlib.util import find_spec
 
 import pytest
 
 from spd import InputError, SamplingParams
 from spd.configs.schema import BenchConfig, Config, PipelineConfig, SpeculationConfig
 from spd.engine.bench import bandwidth, contenders, long_form
+from spd.engine.bench.divergence import divergences
 from spd.engine.bench.figures import share_in_loops
 from spd.engine.bench.intervals import ratio_interval, wilson_interval
 from spd.engine.bench.run import bench
@@ -132,6 +134,19 @@ def test_llama_cpp_runs_the_same_model(tmp_path, compare, scaling):
         str(tmp_path / "model"), BenchConfig(contenders, 1), sampling={"temperature": 5.0, "max_tokens": 9}
     )
     assert sampled["contenders"][contenders[1]]["same_text"] == "0/4"
+
+
+def test_packed_contenders_are_set_beside_the_plain_model(llama, compare):
+    packed = ["none/quantization:int4"] + ["llama.cpp/threads:1/quantization:Q4_0"] * bool(find_spec("llama_cpp"))
+    results = compare(llama, BenchConfig(["none", *packed], rounds=1))["contenders"]
+    assert all(results[label]["same_text"] != "4/4" and results[label]["speedup"] > 0 for label in packed)
+
+
+def test_fewer_bits_diverge_further(llama, tmp_path):
+    write_lines(tmp_path / "lines.jsonl", [{"prompt_token_ids": [1, 2, 3]}, {"prompt_token_ids": [4] * 20}])
+    config = Config(model=llama, input=str(tmp_path), device="cpu", pipeline=PipelineConfig(1, transport="local"))
+    found = divergences(config, [None, "int8", "fp8", "int4"], max_tokens=20)
+    assert found[None] == (0, 1) and 0 < found["int8"][0] < found["fp8"][0] < found["int4"][0] and found["int4"][1] < 1
 
 
 def test_answers_are_scored_by_the_users_checker(chatty, compare, tmp_path):

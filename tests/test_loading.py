@@ -13,10 +13,14 @@ from spd import InputError, SamplingParams
 from spd.configs.schema import Config, PipelineConfig, SpeculationConfig
 from spd.engine.runtime import rank as assembly
 from spd.engine.tasks.doctor import doctor
+from spd.stages.loading.quantising import LM_HEAD_PACKING, PACKINGS
+from spd.stages.loading.weights import PIECE_ELEMENTS
 from spd.stages.partition import balanced_split, layer_ranges
 from tests import models
 from tests.drafters import local
 from tests.processes import ROOT, run, torchrun
+
+PEAK_MEMORY = ROOT / "tests/programs/peak_memory.py"
 
 
 def test_every_layer_runs_once_and_the_slowest_stage_is_as_fast_as_it_can_be():
@@ -134,8 +138,11 @@ def save_zeros(shapes, path):
         file.truncate(8 + len(header) + end)
 
 
-@pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="reads the peak from Linux's /proc")
-def test_no_rank_of_four_holds_much_more_than_its_share_of_a_gigabyte(tmp_path):
+@pytest.fixture
+def gigabyte(tmp_path):
+    """Saves a large model in `tmp_path`, and gives its tensors' shapes."""
+    if not Path("/proc/self/clear_refs").exists():
+        pytest.skip("reads the peak from Linux's /proc")
     config = transformers.LlamaConfig(
         vocab_size=32000, hidden_size=1024, intermediate_size=4096, num_hidden_layers=28, num_attention_heads=16,
         max_position_embeddings=64, dtype="bfloat16",
@@ -145,11 +152,22 @@ def test_no_rank_of_four_holds_much_more_than_its_share_of_a_gigabyte(tmp_path):
         shapes = transformers.LlamaForCausalLM(config).state_dict()
     save_zeros(shapes, tmp_path / "model.safetensors")
     assert (tmp_path / "model.safetensors").stat().st_size > 1e9
-
-    done = run(*torchrun(4, script=ROOT / "tests/programs/peak_memory.py"), tmp_path)
+    yield shapes
     (tmp_path / "model.safetensors").unlink()
+
+
+def test_no_rank_of_four_holds_much_more_than_its_share_of_a_gigabyte(tmp_path, gigabyte):
+    done = run(*torchrun(4, script=PEAK_MEMORY), tmp_path, json.dumps({"layers": [7, 7, 7, 7]}))
     assert done.code == 0, done.stderr
     for rank in range(4):
         mine = [f"layers.{layer}." for layer in range(7 * rank, 7 * rank + 7)] + [["embed"], [], [], ["lm_head"]][rank]
-        share = sum(2 * x.numel() for name, x in shapes.items() if any(part in name for part in mine))
+        share = sum(2 * x.numel() for name, x in gigabyte.items() if any(part in name for part in mine))
         assert 0.9 * share < int((tmp_path / f"{rank}.txt").read_text()) < 1.2 * share
+
+
+def test_packing_at_load_takes_little_more_than_the_packed_size(tmp_path, gigabyte):
+    done = run(*torchrun(1, script=PEAK_MEMORY), tmp_path, json.dumps({"quantization": "int4"}))
+    assert done.code == 0, done.stderr
+    bits = {"proj": PACKINGS["int4"].bits_per_weight, "lm_head": LM_HEAD_PACKING.bits_per_weight, "": 16}
+    packed = sum(x.numel() * next(bits[part] for part in bits if part in name) / 8 for name, x in gigabyte.items())
+    assert 0.9 * packed < int((tmp_path / "0.txt").read_text()) < 1.15 * packed + 4 * PIECE_ELEMENTS

@@ -48,7 +48,9 @@ def divergences(config: Config, kinds: Sequence[str], max_tokens: int) -> dict[s
             maker.make(number, line.prompt, maker.settings(number, sampling, {}), line.style)
             for number, line in enumerate(lines)
         ]
-        answers = [(each.prompt, each.result().token_ids) for each in pipeline.engine.run(iter(requests))]
+        for _ in pipeline.engine.run(requests):
+            pass
+    answers = [(each.prompt, each.result().token_ids) for each in requests]
     context = max(len(prompt + answer) for prompt, answer in answers)
     plain, *packed = (scorer(replace(config, quantization=kind), context) for kind in (None, *kinds))
     sums = torch.zeros(len(kinds), 2, dtype=torch.float64)

@@ -1,5 +1,6 @@
 """Writes how far each rank's peak memory rose while it loaded and generated."""
 
+import json
 import os
 import re
 import sys
@@ -22,6 +23,6 @@ def measured_target(rank, target=assembly.Rank._target):
 
 before = 0
 assembly.Rank._target = measured_target
-with LLM(sys.argv[1], layers=[7, 7, 7, 7], speculation="none") as llm:
+with LLM(sys.argv[1], speculation="none", **json.loads(sys.argv[2])) as llm:
     llm.generate([[1, 2, 3]], SamplingParams(max_tokens=2))
 Path(sys.argv[1], f"{os.environ['RANK']}.txt").write_text(str(status("VmHWM") - before))
