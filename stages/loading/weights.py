@@ -145,7 +145,8 @@ class Checkpoint(Weights):
 
     def __init__(self, source: Source, single: str = "model.safetensors") -> None:
         self._source = source
-        self._open_name, self._open_file, self._mapped = "", None, 0
+        self._open_name, self._mapped = "", 0
+        self._open_file: Any = None
         index = {} if source.has_cached(single) else source.read_json(f"{single}.index.json")
         self._files: dict[str, str] = index.get("weight_map", {})
         if not self._files:
