@@ -10,12 +10,11 @@ import sentencepiece
 
 from spd import InputError, SamplingParams
 from spd.configs.schema import Config, SpeculationConfig
-from spd.engine.jobs.openai import _logprobs
+from spd.engine.jobs.openai_logprobs import Speller
 from spd.engine.planning.plan import make_plan
 from spd.engine.requests import params, prompts
 from spd.engine.requests.detokenizer import LONGEST_WINDOW, StopStrings, TextStream
 from spd.engine.requests.prompts import RequestMaker, Style
-from spd.engine.requests.request import Choice
 from spd.engine.requests.text import Tokenizer
 from spd.stages.loading.source import Source
 
@@ -79,18 +78,18 @@ def test_stop_strings_and_special_tokens(tokenizer):
 def test_logprobs_have_every_byte(tokenizer):
     tokens = after(tokenizer, "a", "雪! red")
     top = [{"token_id": token, "logprob": -1.0} for token in range(4, 256)]
-    choice = Choice("", tokens, "length", [{"token_id": token, "logprob": 0.0, "top": top} for token in tokens])
-    content = _logprobs(choice, True, tokenizer)["content"]
+    entries = [{"token_id": token, "logprob": 0.0, "top": top} for token in tokens]
+    content = Speller(tokenizer).chat(entries)["content"]
     assert [entry["bytes"] for entry in content[:4]] == [[233], [155], [170], [33]]
     assert bytes(byte for entry in content for byte in entry["bytes"]).decode() == "雪! red"
-    plain = _logprobs(choice, False, tokenizer)
+    plain = Speller(tokenizer).completion(entries)
     assert len(plain["top_logprobs"][0]) == len(top) and plain["text_offset"][:5] == [0, 0, 0, 1, 2]
 
 
 def test_tokens_that_print_alike_keep_their_logprobs(pieces):
     alike = pieces.hf.convert_tokens_to_ids(["a", "<0x61>"])
     entry = {"token_id": alike[0], "logprob": -1, "top": [{"token_id": t, "logprob": -t} for t in alike]}
-    (top,) = _logprobs(Choice("a", alike[:1], "length", [entry]), False, pieces)["top_logprobs"]
+    (top,) = Speller(pieces).completion([entry])["top_logprobs"]
     assert top == {"a": -alike[0], f"token_id:{alike[1]}": -alike[1]}
 
 

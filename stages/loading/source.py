@@ -140,6 +140,9 @@ class Source:
         """Returns whether the file is already on disk. It never contacts the hub."""
         if self.is_local:
             return self.find(filename) is not None
-        from huggingface_hub import try_to_load_from_cache
+        from huggingface_hub import errors, try_to_load_from_cache
 
-        return isinstance(try_to_load_from_cache(self.name, filename, revision=self.revision), str)
+        try:
+            return isinstance(try_to_load_from_cache(self.name, filename, revision=self.revision), str)
+        except errors.HFValidationError:  # It is no hub id, which fetching it will say.
+            return False
