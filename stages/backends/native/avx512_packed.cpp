@@ -24,7 +24,7 @@ inline Vec widen(const Half* from) { return _mm512_cvtph_ps(_mm256_loadu_si256((
 inline Bits extend(const uint16_t* from) { return (Bits)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)from)); }
 inline Bits extend(const uint8_t* from) { return (Bits)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i*)from)); }
 
-// One register holds the values of all 4-bit codes, and the lookup reads only the low 4 bits of each index.
+// One register holds the values of all FP4 codes, and the lookup reads only the low 4 bits of each index.
 #define LOOK_UP(table, indices) _mm512_permutexvar_ps((__m512i)(indices), table)
 #include "packed.h"
 }  // namespace

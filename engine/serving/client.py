@@ -1,0 +1,101 @@
+"""The callers' side: posts orders to a Relay, and replays the tokens that come back into copies of the requests."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from itertools import count
+from typing import Any
+
+from spd.comm.transport import RankFailure
+from spd.engine.requests.prompts import Order
+from spd.engine.requests.request import Request
+from spd.engine.serving.relay import Update
+
+
+class Call:
+    """One caller's requests. Updates wait here until it reads them, so a slow caller holds nobody up."""
+
+    def __init__(self, requests: dict[int, Request]) -> None:
+        self.requests = requests
+        self._updates: deque[Update | RankFailure] = deque()
+        self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
+
+    def deliver(self, update: Update | RankFailure) -> None:
+        """Any thread may call this."""
+        self._updates.append(update)
+        with suppress(RuntimeError):  # The caller's loop has closed.
+            self._loop.call_soon_threadsafe(self._changed.set)
+
+    async def changes(self) -> AsyncIterator[None]:
+        """Yields whenever the requests have gained tokens, until all have finished."""
+        unfinished = len(self.requests)
+        while unfinished:
+            await self._changed.wait()
+            self._changed.clear()
+            while self._updates:
+                if isinstance(update := self._updates.popleft(), RankFailure):
+                    raise update
+                _replay(self.requests[update["key"]], update)
+                unfinished -= bool(update["ending"])
+            yield
+
+    async def finish(self) -> None:
+        async for _ in self.changes():
+            pass
+
+
+def _replay(request: Request, update: Update) -> None:
+    for index, tokens, logprobs, counts in update["sequences"]:
+        sequence = request.sequences[index]
+        sequence.sampler.constraint = sequence.sampler.penalties = None  # The copy chooses no tokens.
+        sequence.restore(tokens, logprobs, tuple(counts))
+    if ending := update["ending"]:
+        request.error, request.is_overconstrained = ending["error"], ending["is_overconstrained"]
+        request.prompt_logprobs, request.lossless = ending["prompt_logprobs"], ending["lossless"]
+        request.sequences[0].cached, request.unfinished = ending["cached_tokens"], 0
+        for sequence in request.sequences:  # One that asks for no tokens, or has failed, has not ended by a token.
+            sequence.finish_reason = "error" if request.error else sequence.finish_reason or "length"
+
+
+class Client:
+    def __init__(self, post: Callable[[dict[str, Any]], None]) -> None:
+        """`post` takes a command to the Relay. It may block."""
+        self._post, self._poster = post, ThreadPoolExecutor(1)  # One thread keeps the commands in order.
+        self._keys = count()
+        self._open: dict[int, Call] = {}  # the requests that the engine has yet to finish
+        self.counts: dict[str, float] = {}  # the engine's latest totals and load
+        self.failure: str | None = None
+
+    @property
+    def samples(self) -> int:
+        """How many samples are in the engine, or on their way there."""
+        return sum(call.requests[key].settings["n"] for key, call in self._open.copy().items())
+
+    @contextmanager
+    def call(self, orders: Sequence[Order], requests: Sequence[Request], streams: bool) -> Iterator[Call]:
+        """Starts the orders, from which `requests` were built. Leaving the block aborts those that have not finished."""
+        call = Call({next(self._keys): request for request in requests})
+        self._open |= dict.fromkeys(call.requests, call)
+        try:
+            if self.failure:
+                raise RankFailure(self.failure)
+            self._poster.submit(self._post, {"add": list(zip(call.requests, orders, strict=True)), "streams": streams})
+            yield call
+        finally:
+            if (left := [key for key in call.requests if self._open.pop(key, None)]) and not self.failure:
+                self._poster.submit(self._post, {"abort": left})
+
+    def receive(self, message: dict[str, Any]) -> None:
+        """Takes a message from the Relay, on any thread."""
+        self.counts = message["counts"]
+        for update in message["updates"]:
+            if call := (self._open.pop if update["ending"] else self._open.get)(update["key"], None):
+                call.deliver(update)
+
+    def fail(self, reason: str) -> None:
+        """Fails every open call, and all later ones."""
+        self.failure = self.failure or reason
+        for call in set(self._open.copy().values()):
+            call.deliver(RankFailure(self.failure))

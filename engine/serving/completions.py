@@ -1,0 +1,140 @@
+"""Answers the two completion routes. A body is read, and a whole answer written, as in a batch file."""
+
+import asyncio
+import json
+import time
+import uuid
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, NamedTuple
+
+from starlette.exceptions import HTTPException
+from starlette.responses import Response, StreamingResponse
+
+from spd.comm.transport import RankFailure
+from spd.engine.jobs.openai import CHAT, BatchLine, usage_of
+from spd.engine.requests.prompts import Order, RequestMaker, Style
+from spd.engine.requests.request import Request
+from spd.engine.serving.chunks import ChoiceStream
+from spd.engine.serving.client import Call, Client
+from spd.engine.serving.errors import described, json_response
+from spd.engine.serving.metrics import Metrics
+from spd.stages.errors import InputError
+
+
+class Prepared(NamedTuple):
+    line: BatchLine
+    orders: list[Order]
+    requests: list[Request]
+    streams: bool
+    streams_usage: bool
+
+
+@dataclass
+class Completions:
+    client: Client
+    metrics: Metrics
+    maker: RequestMaker
+    model: str
+    sampling: dict[str, Any]  # the server's own settings, which a request's override
+    style: Style
+    most_samples: int  # in the batch and the queue together
+
+    def __post_init__(self) -> None:
+        self._numbers = count(1)
+        self._preparing = 0
+
+    async def answer(self, url: str, body: dict[str, Any], held: ExitStack) -> Response:
+        arrival = time.monotonic()
+        self._require_room(1)
+        self._preparing += 1
+        try:
+            prepared = await asyncio.to_thread(self._prepare, url, body, next(self._numbers))
+        finally:
+            self._preparing -= 1
+        line, orders, requests, streams, _ = prepared
+        self._require_room(sum(len(request.sequences) for request in requests))
+        call = held.enter_context(self.client.call(orders, requests, streams))
+        held.enter_context(self._counted(requests))
+        head = line.head(self.model, uuid.uuid4().hex)
+        if streams:
+            return StreamingResponse(self._events(prepared, call, head, arrival), media_type="text/event-stream")
+        await call.finish()
+        _raise_failure(requests)
+        self.metrics.latency.observe(time.monotonic() - arrival)
+        return await asyncio.to_thread(lambda: json_response(head | line.outcome(requests, self.maker.tokenizer)))
+
+    def read(self, url: str, body: dict[str, Any], number: int = 0) -> BatchLine:
+        """`number` takes the place of a job line's id, with which the server's own seed is mixed."""
+        line = BatchLine(number, number, style=self.style)
+        line.read({"url": url, "body": body})
+        if line.style.chat_template_kwargs.get("chat_template") != self.style.chat_template_kwargs.get("chat_template"):
+            raise InputError("The server runs no template that a request brings. Start it with chat_template=.")
+        if unheeded := [name for name in ("cache_salt", "priority") if body.get(name)]:
+            raise InputError(f"{unheeded[0]} is not supported: requests share one prefix cache and one queue. Remove it.")
+        return line
+
+    def _require_room(self, samples: int) -> None:
+        """A request that exceeds the limit by itself runs when the server is idle."""
+        if (taken := self.client.samples + self._preparing) and taken + samples > self.most_samples:
+            raise HTTPException(429, f"The queue is full, at {self.most_samples} samples (serve.max_queue). Try later.")
+
+    def _prepare(self, url: str, body: dict[str, Any], number: int) -> Prepared:
+        streams, options = body.pop("stream", None), body.get("stream_options") or {}
+        if not isinstance(streams, bool | None):
+            raise InputError(f"stream must be true or false, not {streams!r:.80}.")
+        if not isinstance(options, dict) or any(each for name, each in options.items() if name != "include_usage"):
+            raise InputError('stream_options can only be {"include_usage": true}. Remove the rest.')
+        line = self.read(url, body, number)
+        settings = line.resolve(self.maker, self.sampling)
+        if streams and settings["prompt_logprobs"] is not None:
+            raise InputError("A stream cannot score the prompt. Turn off stream, or prompt_logprobs and echo's logprobs.")
+        orders = [self.maker.order(number, prompt, settings, line.style) for prompt in line.prompts]
+        return Prepared(line, orders, list(map(self.maker.build, orders)), bool(streams), bool(options.get("include_usage")))
+
+    @contextmanager
+    def _counted(self, requests: list[Request]) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            has_failed = self.client.failure or any(request.error for request in requests)
+            was_left = any(request.unfinished for request in requests)
+            self.metrics.requests.labels("failed" if has_failed else "aborted" if was_left else "finished").inc()
+
+    async def _events(self, prepared: Prepared, call: Call, head: dict[str, Any], arrival: float) -> AsyncIterator[str]:
+        line, requests, tokenizer = prepared.line, prepared.requests, self.maker.tokenizer
+        is_chat, indices = line.url == CHAT, count()
+        head = head | ({"object": "chat.completion.chunk"} if is_chat else {})
+        streams = [
+            ChoiceStream(next(indices), sequence, is_chat, echoed, tokenizer)
+            for request, echoed in zip(requests, line.echoes(requests, tokenizer), strict=True)
+            for sequence in request.sequences
+        ]
+        is_first = True
+        try:
+            async for _ in call.changes():
+                _raise_failure(requests)
+                if is_first:
+                    self.metrics.first_token.observe(time.monotonic() - arrival)
+                    is_first = False
+                if choices := [choice for stream in streams if (choice := stream.take())]:
+                    yield "".join(_event(head | {"choices": [choice]}) for choice in choices)
+        except (HTTPException, RankFailure) as error:
+            yield _event(described(error)[0])
+        else:
+            self.metrics.latency.observe(time.monotonic() - arrival)
+            if prepared.streams_usage:
+                yield _event(head | {"choices": [], "usage": usage_of([request.result() for request in requests])})
+        yield "data: [DONE]\n\n"
+
+
+def _raise_failure(requests: list[Request]) -> None:
+    for request in requests:
+        if request.error:
+            raise HTTPException(400 if request.is_overconstrained else 500, request.error)
+
+
+def _event(value: dict[str, Any]) -> str:
+    return f"data: {json.dumps(value)}\n\n"
