@@ -29,7 +29,7 @@ hydra:
       If a job stops, the same command finishes it.
 
       Common settings, written key=value
-        task=generate           or doctor (will it fit?), train (a method's weights), bench
+        task=generate           or serve (HTTP), doctor (will it fit?), train (a method's weights), bench
         model=                  a Hugging Face id or a folder; it may be quantised
         quantization=, adapter= pack it as int8, int4 or fp8 while it loads; merge a LoRA
         prompt=, prompt_file=   one prompt; the answer streams to stdout
@@ -38,6 +38,7 @@ hydra:
         pipeline.stages=        how many ranks share the model (torchrun's own count, or 1)
         speculation=auto        how tokens are guessed ahead; only cospec changes the text
         sampling.temperature=   0 is greedy. Also max_tokens, top_p, seed, stop and more
+        sampling.guided_json=   a JSON schema that answers must follow. Also guided_regex, guided_choice
         all_turns=, shard=      answer each of a line's turns; take every n-th line, as k/n
         max_batch=              requests at once; 1 gives the lowest latency
 

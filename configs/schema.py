@@ -29,6 +29,20 @@ class SamplingParams:
     include_stop_str_in_output: bool | None = None
     truncate_prompt_tokens: int | None = None
     prompt_logprobs: int | None = None  # as `logprobs`, for the prompt's tokens
+    # Give at most one constraint. They are OpenAI's and vLLM's forms of the same thing.
+    response_format: Any = None
+    structured_outputs: Any = None
+    guided_json: Any = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
+    logit_bias: Any = None  # token id -> what is added to its logit
+    bad_words: list[str] | None = None
+    allowed_token_ids: list[int] | None = None
+    tools: Any = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
 
 
 @dataclass
@@ -103,6 +117,17 @@ class DoctorConfig:
 
 
 @dataclass
+class ServeConfig:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = field(default=None, repr=False)
+    name: str | None = None
+    max_queue: int = 1024
+    max_body_bytes: int = 16 << 20
+    drain_seconds: float = 25.0
+
+
+@dataclass
 class Config:
     task: str = "generate"
     model: str = DEFAULT_MODEL
@@ -144,3 +169,4 @@ class Config:
     quantization: str | None = None
     adapter: str | None = None
     doctor: DoctorConfig = field(default_factory=DoctorConfig)
+    serve: ServeConfig = field(default_factory=ServeConfig)

@@ -1,20 +1,20 @@
 """The Python interface."""
 
 import atexit
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from os import PathLike
 from threading import get_ident
-from typing import Any, Self, cast
+from typing import Any, Self
 from weakref import ref
 
 from spd.comm.transport import RankFailure
 from spd.configs.schema import DEFAULT_MODEL, CacheConfig, Config, PipelineConfig, SamplingParams, SpeculationConfig
+from spd.engine import calls
 from spd.engine.core.sharing import SharedEngine
-from spd.engine.requests import params
 from spd.engine.requests.prompts import Prompt, Style
-from spd.engine.requests.request import Choice, Result
+from spd.engine.requests.request import Choice, Request, Result
 from spd.engine.runtime.pipeline import Pipeline
 from spd.engine.runtime.report import make_report
 from spd.speculation.method import Method
@@ -121,8 +121,8 @@ class LLM:
 
     def generate(
         self,
-        prompts: Prompt | Iterable[Prompt],
-        sampling: SamplingParams | Sequence[SamplingParams] | None = None,
+        prompts: calls.Prompts,
+        sampling: calls.Sampling = None,
         *,
         chat: bool | str = "auto",
         system_prompt: str | None = None,
@@ -135,32 +135,36 @@ class LLM:
         """
 
         def results() -> Generator[Any, None, None]:
-            style, maker = Style(chat, system_prompt, chat_template_kwargs or {}), self.pipeline.maker
-            batch = _as_batch(prompts)
-            is_list = isinstance(sampling, Sequence) and not isinstance(sampling, str | bytes)
-            own = [_checked(each) for each in cast(Sequence[Any], sampling)] if is_list else [{}] * len(batch)
-            shared = {} if is_list else _checked(sampling)
-            if len(own) != len(batch):
-                raise InputError(f"Give one SamplingParams, or a list of one for each of the {len(batch)} prompts.")
-            requests = []
-            for number, (prompt, settings) in enumerate(zip(batch, own, strict=True), 1):
-                try:
-                    requests.append(
-                        maker.make(number, _as_prompt(prompt), maker.settings(number, shared, settings), style)
-                    )
-                except InputError as error:
-                    raise InputError(f"Prompt {number}: {error}") from None
+            requests = self._requests(prompts, sampling, Style(chat, system_prompt, chat_template_kwargs or {}))
             self._shared.complete(requests)
-            errors = [f"Prompt {request.id}: {request.error}" for request in requests if request.error]
-            yield [asdict(request.result()) for request in requests], errors
+            yield [asdict(request.result()) for request in requests], calls.errors_of(requests)
 
         ((raw, errors),) = self._on_every_rank(results)
-        found = [Result(**each | {"choices": [Choice(**choice) for choice in each["choices"]]}) for each in raw]
-        if errors:
-            error = GenerationError(f"{len(errors)} of {len(found)} prompts failed. {errors[0]}")
-            error.results = found
-            raise error
-        return found
+        return calls.unless_failed(list(map(_result, raw)), errors)
+
+    def as_completed(
+        self,
+        prompts: calls.Prompts,
+        sampling: calls.Sampling = None,
+        *,
+        chat: bool | str = "auto",
+        system_prompt: str | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+    ) -> Generator[Result, None, None]:
+        """Yields the results of `generate` as they finish. A result's `id` is its prompt's number, from 1.
+
+        Closing or dropping the iterator aborts the rest. If prompts fail, it raises after yielding all the others.
+        """
+
+        def results() -> Generator[Any, None, None]:
+            requests = self._requests(prompts, sampling, Style(chat, system_prompt, chat_template_kwargs or {}))
+            with closing(self._shared.as_completed(requests)) as finished:
+                yield from (asdict(request.result()) for request in finished if not request.error)
+            if errors := calls.errors_of(requests):
+                calls.unless_failed([request.result() for request in requests], errors)
+
+        with closing(self._on_every_rank(results)) as raw:
+            yield from map(_result, raw)
 
     def stream(
         self,
@@ -175,12 +179,7 @@ class LLM:
 
         def pieces() -> Generator[str, None, None]:
             style, maker = Style(chat, system_prompt, chat_template_kwargs or {}), self.pipeline.maker
-            settings = maker.settings(1, _checked(sampling), {})
-            if not params.is_one_text(settings) or maker.tokenizer is None:
-                raise InputError(
-                    "A stream is one text: n, logprobs, prompt_logprobs and models without a tokenizer need generate()."
-                )
-            yield from self._shared.stream(maker.make(1, _as_prompt(prompt), settings, style))
+            yield from self._shared.stream(maker.build(calls.stream_order(maker, prompt, sampling, style)))
 
         return self._on_every_rank(pieces)
 
@@ -194,6 +193,10 @@ class LLM:
 
         (report,) = self._on_every_rank(figures)
         return report
+
+    def _requests(self, prompts: calls.Prompts, sampling: calls.Sampling, style: Style) -> list[Request]:
+        maker = self.pipeline.maker
+        return list(map(maker.build, calls.batch_orders(maker, prompts, sampling, style)))
 
     def _on_every_rank(self, produce: Callable[[], Generator[Any, None, None]]) -> Generator[Any, None, None]:
         """Runs `produce` on the driver. Under torchrun, the other ranks run their stages and yield the same values."""
@@ -250,28 +253,5 @@ class LLM:
             self.close()
 
 
-def _as_batch(prompts: Any) -> list[Any]:
-    if isinstance(prompts, str | bytes | bytearray | Mapping) or not isinstance(prompts, Iterable):
-        return [prompts]
-    if isinstance(prompts, Set) or hasattr(prompts, "columns"):
-        raise InputError(f"A {type(prompts).__name__} does not list its prompts in order. Give a list.")
-    batch = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
-    is_one = batch and (isinstance(batch[0], int) or (isinstance(batch[0], Mapping) and not _wrapped(batch[0])))
-    return [batch] if is_one else batch
-
-
-def _wrapped(value: Mapping[str, Any]) -> bool:
-    """Whether a mapping holds a whole prompt, as vLLM's do, and is not one message of a chat."""
-    return len(value) == 1 and next(iter(value)) in ("prompt", "prompt_token_ids", "messages")
-
-
-def _as_prompt(prompt: Any) -> Any:
-    if isinstance(prompt, Mapping):
-        return next(iter(prompt.values())) if _wrapped(prompt) else [dict(prompt)]
-    return prompt.tolist() if hasattr(prompt, "tolist") else prompt
-
-
-def _checked(sampling: Any) -> dict[str, Any]:
-    if not isinstance(sampling, SamplingParams | dict | None):
-        raise InputError(f"Sampling settings must be a SamplingParams or a dict, not {sampling!r:.80}.")
-    return params.checked(sampling or {})
+def _result(fields: dict[str, Any]) -> Result:
+    return replace(Result(**fields), choices=[Choice(**choice) for choice in fields["choices"]])

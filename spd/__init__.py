@@ -15,14 +15,16 @@ if (_root / "launch.py").is_file() and (_root / "stages").is_dir():
 if TYPE_CHECKING:
     from spd.comm.transport import RankFailure
     from spd.configs.schema import SamplingParams
+    from spd.engine.async_llm import AsyncLLM
     from spd.engine.llm import LLM
     from spd.engine.requests.request import Choice, Result
     from spd.stages.errors import GenerationError, InputError
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "Choice", "GenerationError", "InputError", "RankFailure", "Result", "SamplingParams"]
+__all__ = ["LLM", "AsyncLLM", "Choice", "GenerationError", "InputError", "RankFailure", "Result", "SamplingParams"]
 _HOMES = {
     "LLM": "engine.llm",
+    "AsyncLLM": "engine.async_llm",
     "Choice": "engine.requests.request",
     "GenerationError": "stages.errors",
     "InputError": "stages.errors",

@@ -105,8 +105,9 @@ def _run(raw: DictConfig, line: CommandLine) -> int:
 def _config(raw: DictConfig, line: CommandLine) -> Config:
     config = OmegaConf.to_object(raw)
     assert isinstance(config, Config)
-    for key, text in line.literals.items():
-        setattr(config, key, text)
+    for key, value in line.literals.items():
+        group, _, name = key.rpartition(".")
+        setattr(getattr(config, group) if group else config, name, value)
     stops = config.sampling.stop
     if stops is not None:
         config.sampling.stop = [unescaped(str(stop)) for stop in (stops if isinstance(stops, list) else [stops])]

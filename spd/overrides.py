@@ -1,7 +1,10 @@
 """Prepares the command line for Hydra, whose grammar would change or refuse ordinary text."""
 
+import json
 import re
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
@@ -15,7 +18,15 @@ KEYS = [
     *_DEFAULTS,
     *(f"{group}.{key}" for group, keys in _DEFAULTS.items() if isinstance(keys, dict) for key in keys),
 ]
-LITERAL_KEYS = ("prompt", "system_prompt", "chat_template", "prompt_field")
+LITERAL_KEYS = (
+    "prompt", "system_prompt", "chat_template", "prompt_field", "serve.api_key",
+    *(f"sampling.{key}" for key in ("guided_regex", "guided_grammar", "guided_whitespace_pattern")),
+)  # fmt: skip
+# These take Hydra's own syntax too, which has no quotes round its keys.
+JSON_KEYS = tuple(
+    f"sampling.{key}"
+    for key in ("response_format", "structured_outputs", "guided_json", "logit_bias", "tools", "tool_choice")
+)
 PATH_KEYS = (
     "model",
     "input",
@@ -53,7 +64,7 @@ class UsageError(ValueError):
 @dataclass
 class CommandLine:
     arguments: list[str] = field(default_factory=list)  # the arguments that are passed to Hydra
-    literals: dict[str, str] = field(default_factory=dict)  # text settings that bypass Hydra's parser
+    literals: dict[str, Any] = field(default_factory=dict)  # settings that bypass Hydra's parser
     multirun: bool = False
     own_configs: bool = False  # the user's folder may hold config groups that we do not know
 
@@ -75,8 +86,18 @@ class CommandLine:
         line.arguments = flags + overrides  # Hydra needs the overrides to be contiguous
         return line
 
+    def _entry(self, key: str, name: str, text: str) -> list[str]:
+        value: Any = _unquoted(text)
+        if name not in ("regex", "grammar", "whitespace_pattern"):
+            with suppress(HydraException):
+                value = OverridesParser.create().parse_override(f"key={text}").value()
+        self.literals[key] = self.literals.get(key, {}) | {name: value}
+        return []
+
     def _override(self, argument: str) -> list[str]:
         key, equals, value = argument.lstrip("+").partition("=")
+        if (outer := key.rpartition(".")[0]) in JSON_KEYS and equals:  # such as sampling.structured_outputs.regex
+            return self._entry(outer, key.rpartition(".")[2], value)
         if key in KEYS or key.startswith("chat_template_kwargs."):
             argument = argument.lstrip("+")
         elif equals and not key.startswith(("hydra", "~")) and ("." in key or not self.own_configs):
@@ -88,6 +109,10 @@ class CommandLine:
         if key in LITERAL_KEYS and equals:
             self.literals[key] = _unquoted(value)
             return []
+        if key in JSON_KEYS:
+            with suppress(ValueError):
+                self.literals[key] = json.loads(value)
+                return []
         if key.startswith("chat_template_kwargs"):
             argument = f"++{argument}"  # `++` lets Hydra add a key that the config does not have
         try:

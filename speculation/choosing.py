@@ -1,6 +1,7 @@
 """Turns hidden states into tokens: an LM head, the penalties, the sampler and the logprobs, as one graph.
 
-Sampling settings are inputs of the graphs, so a tick costs the host the same whatever they are.
+Sampling settings are inputs of the graphs, so a tick costs the host the same whatever they are. Rows that have a
+constraint's mask are sampled eagerly, so that other jobs record no graphs for them.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from spd.speculation.constraint import mask_bytes
 from spd.speculation.readback import Readback, Receiver
 from spd.speculation.sampling import Sampler
 from spd.stages.backends.interface import Backend
@@ -35,6 +37,7 @@ class Variant(NamedTuple):
     best: int | None  # how many of the likeliest tokens to report; None leaves out all logprobs
     penalised: bool = False
     rule: Rule | None = None  # A rule has no graph.
+    masked: bool = False
 
 
 class TokenChooser:
@@ -63,6 +66,9 @@ class TokenChooser:
         lines = 1 + self._most_edits if backend.recorder else 1
         self._edits = InputBuffer(backend.zeros(8 * lines, dtype=torch.int32))  # a line is four float64
         self._graph_edits = self._edits.device.view(torch.float64).view(-1, 4)
+        # Row b has what a mask's byte b adds to its eight logits.
+        allowed = torch.arange(256)[:, None] >> torch.arange(8) & 1
+        self._mask_terms = torch.where(allowed == 1, 0, -torch.inf).to(backend.device, torch.float32)
         self.run = RowRunner(backend, source, self._compute, self._plain + self._full, most_rows)
 
     def queue(
@@ -77,26 +83,39 @@ class TokenChooser:
     ) -> None:
         """Queues the choice of a token for each pick. `receive` gets [at least as many rows as picks, columns].
 
-        `drafts_before(i)` returns the drafts between the committed tokens and pick i, which its penalties count.
+        `drafts_before(i)` returns the drafts between the committed tokens and pick i, which its penalties and its
+        constraint count.
         `logprobs` asks for that many of the likeliest tokens, if it is more than `best`.
         """
         lines: list[bytes] = []
-        edits, noisy = [], False
+        edits, masks, noisy = [], {}, False
         for sampler, position, row, probe in picks:
             key = 0
             if sampler.temperature:
                 noisy, key = True, sampler.noise_key(position)
             if sampler.penalties or position < sampler.first_stop_position:
                 edits.append(sampler.edits(len(lines), position, drafts_before(len(lines))))
+            if sampler.constraint and (state := sampler.constraint.after(drafts_before(len(lines)))) and state.mask:
+                masks[len(lines)] = state.mask
             lines.append(LINE.pack(*sampler.filters, key, row, probe))
         variant = self._plain[noisy]
-        if edits or rule or logprobs is not None:
+        if masks:
+            self._upload_masks(masks, len(lines))
+            variant = self._prepare(levels, len(lines), noisy, edits, logprobs, rule or _seeded_rule)._replace(
+                masked=True
+            )
+        elif edits or rule or logprobs is not None:
             variant = self._prepare(levels, len(lines), noisy, edits, logprobs, rule)
         readback.download(self._backend.downloads, self.run(levels, lines, variant), receive)
 
     def idle(self, levels: Tensor, rows: int) -> None:
         """Queues the work of `rows` greedy picks, so that it can be timed."""
         self.run(levels, [LINE.pack(*SamplingRow())] * rows, self._plain[False])
+
+    def _upload_masks(self, masks: dict[int, bytes], rows: int) -> None:
+        free = b"\xff" * mask_bytes(self._vocabulary)
+        joined = bytearray().join(masks.get(row, free) for row in range(rows))
+        self._masks = torch.frombuffer(joined, dtype=torch.uint8).to(self._backend.device, non_blocking=True)
 
     def _prepare(
         self, levels: Tensor, rows: int, noisy: bool, edits: list[np.ndarray], logprobs: int | None, rule: Rule | None
@@ -122,6 +141,9 @@ class TokenChooser:
         if variant.penalised:
             edits = self._eager_edits if variant.rule else self._graph_edits[: 1 + logits.numel()]
             scores = kernels.penalise(logits, edits)
+        if variant.masked:
+            terms = self._mask_terms.index_select(0, self._masks.int())
+            scores = scores + terms.view(len(scores), -1)[:, : self._vocabulary]
         tokens = kernels.choose(scores, settings) if variant.noisy else kernels.greedy(scores)
         if variant.rule:
             tokens = variant.rule(scores, tokens)

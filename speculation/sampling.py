@@ -15,6 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from spd.speculation.constraint import Constraint
 from spd.speculation.penalties import Penalties
 from spd.stages.backends.sampler import MIXER, STRIDE, SamplingRow, Settings
 from spd.stages.backends.torch.sampler import hashed_uniform, to_device
@@ -43,22 +44,29 @@ class Sampler:
     first_stop_position: int = 0  # Stop tokens cannot be sampled before this position.
     prompt_tokens: frozenset[int] = frozenset()
     generated: Counter[int] = field(default_factory=Counter)
+    bias: dict[int, float] = field(default_factory=dict)  # added to these tokens' logits
+    constraint: Constraint | None = None
 
     def __post_init__(self) -> None:
         self.filters = self.temperature, min(self.top_k, 2**31), self.top_p, self.min_p  # as a SamplingRow starts
         self._noise_keys: dict[int, int] = {}
         weights = self.repetition_penalty, self.presence_penalty, self.frequency_penalty
-        self.penalties = Penalties(*weights, self.prompt_tokens, self.generated) if self.penalises else None
+        self.penalties = Penalties(*weights, self.prompt_tokens, self.generated, self.bias) if self.penalises else None
 
     def count(self, token: int) -> None:
         """Notes a committed token."""
         self.generated[token] = self.generated.get(token, 0) + 1
         if self.penalties:
             self.penalties.update(token)
+        if self.constraint:
+            self.constraint.commit(token)
 
     def edits(self, row: int, position: int, drafts: Sequence[int]) -> NDArray[np.float64]:
-        """Returns the changes to a row's logits, for the token at `position`: penalties, and bans on stop tokens."""
-        banned = self.stop_tokens if position < self.first_stop_position else ()
+        """Returns the changes to a row's logits, for the token at `position`: penalties, and bans on stop tokens.
+
+        A constraint bans those in its mask, because it may leave no other token.
+        """
+        banned = self.stop_tokens if position < self.first_stop_position and not self.constraint else ()
         if self.penalties:
             return self.penalties.edits(row, drafts, banned)
         return np.array([(row, token, 1, np.inf) for token in banned]).reshape(-1, 4)
@@ -73,7 +81,7 @@ class Sampler:
 
     @property
     def penalises(self) -> bool:
-        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty or self.bias)
 
 
 @dataclass

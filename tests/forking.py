@@ -47,9 +47,9 @@ class ForkServer:
 
         def execute_child(popen, *arguments):
             given = inspect.signature(_execute_child).bind(popen, *arguments).arguments
-            if given["shell"] or given["args"][0] != sys.executable:
+            if given["shell"] or given["pass_fds"] or given["args"][0] != sys.executable:
                 return _execute_child(popen, *arguments)
-            assert not given["pass_fds"] and not given["preexec_fn"], "a fork gets neither"
+            assert not given["preexec_fn"], "a fork cannot run it"
             request = {
                 "command": [os.fspath(each) for each in given["args"]],
                 "folder": str(Path(given["cwd"] or ".").resolve()),

@@ -25,13 +25,16 @@ MAY_IMPORT = {
     "engine.planning": LIBRARIES | {"engine.requests"},
     "engine.core": CORE - {"engine.runtime"},
     "engine.runtime": CORE,
-    "engine.llm": CORE,
+    "engine.calls": CORE,
+    "engine.llm": CORE | {"engine.calls"},
+    "engine.async_llm": CORE | {"engine.calls", "engine.llm", "engine.serving"},
+    "engine.serving": CORE | {"engine.jobs"},
     "engine.jobs": CORE,
     "engine.method": LIBRARIES | METHOD_FOLDERS,
     "engine.training": CORE | {"engine.jobs"},
     "engine.training.calibration": CORE | METHOD_FOLDERS | {"engine.llm", "engine.training"},
     "engine.bench": CORE | METHOD_FOLDERS | {"engine.llm", "engine.jobs"},
-    "engine.tasks": CORE | {"engine.jobs", "engine.training", "engine.bench"},
+    "engine.tasks": CORE | {"engine.jobs", "engine.serving", "engine.training", "engine.bench"},
 }
 ONLY_USER = {"torch.distributed": "comm", "hydra": "spd", "omegaconf": "spd", "triton": "stages.backends.triton"}
 

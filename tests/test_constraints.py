@@ -59,7 +59,7 @@ def test_answers_to_twenty_schemas_validate_and_do_not_depend_on_the_pipeline(mo
 def test_every_method_gives_the_plain_text_and_gains_from_forced_tokens(model, llm, tmp_path, method):
     sampling = [
         SamplingParams(0.8, top_k=5, seed=1, logprobs=1, guided_json=LONG_KEYS),
-        SamplingParams(0, max_tokens=30, guided_regex="([a-c]{2}, )+", repetition_penalty=1.3, bad_words=["aa", "c,"]),
+        SamplingParams(0, max_tokens=30, guided_regex="([a-c]{2}, )+", repetition_penalty=1.3, bad_words=["aa", "ab"]),
         SamplingParams(1, top_p=0.9, seed=2, max_tokens=20, allowed_token_ids=[3, 4, 5], logit_bias={3: -1}),
         SamplingParams(1, seed=3, max_tokens=20),
     ]
@@ -100,7 +100,11 @@ def test_forced_tokens_at_least_halve_the_ticks(model):
 
 
 def test_forbidden_drafts_take_no_rows(model, llm, monkeypatch):
-    sampling, sent, grow = SamplingParams(max_tokens=20, allowed_token_ids=list(range(0, 200, 4))), [], growth.Growth.grow
+    sampling, sent, grow = (
+        SamplingParams(max_tokens=20, allowed_token_ids=list(range(0, 200, 4))),
+        [],
+        growth.Growth.grow,
+    )
     tokens = llm.generate([[1]], sampling)[0].token_ids
     monkeypatch.setattr(growth.Growth, "grow", lambda *given: sent.extend(drafts := grow(*given)) or drafts)
     with local(model, 2, Oracle(answers={(1,): tokens}, place=lambda _: 2, width=3, siblings=True)) as engine:

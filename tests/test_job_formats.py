@@ -159,10 +159,9 @@ def test_a_fuzzed_file_gives_only_requests_and_clear_errors(tmp_path):
 @pytest.mark.parametrize(
     "field",
     [
-        {"bad_words": ["a"]}, {"guided_choice": ["a"]}, {"structured_outputs": {"regex": "a"}},
-        {"allowed_token_ids": [1]}, {"lora_request": {"a": 1}}, {"max_length": 9}, {"Num-Beams": 2},
+        {"bad_words_ids": [[1]]}, {"structural_tag": "a"}, {"lora_request": {"a": 1}}, {"max_length": 9},
         {"generation_config": {"top_k": 1}}, {"parameters": {"top_k": 1}}, {"add_special_tokens": False},
-        {"length_penalty": 0},
+        {"Num-Beams": 2}, {"length_penalty": 0},
     ],
     ids=str,
 )  # fmt: skip
@@ -176,7 +175,7 @@ def test_every_field_of_openai_and_transformers_has_been_considered():
     known = {*openai.BODY_KEYS, *openai.LABELS, *UNAPPLIED}
     fields = {*chat_create_params.CompletionCreateParamsBase.__annotations__}
     fields |= {*completion_create_params.CompletionCreateParamsBase.__annotations__}
-    assert fields - known == {"tools", "moderation"}  # which are refused, like any unknown field of a body
+    assert fields - known == {"moderation"}  # which is refused, like any unknown field of a body
     only_speed = ("assistant", "cache", "compile", "lookup", "lookbehind", "specul", "batching", "prefill", "mtp")
     no_effect = {"early_stopping", "remove_invalid_values", "return_dict_in_generate", "low_memory", "constraints"}
     no_effect |= {"pad_token_id", "bos_token_id", "decoder_start_token_id", "max_matching_ngram_size"}

@@ -94,7 +94,7 @@ def test_openai_batch_lines(job):
         "prompt_tokens_details": {"cached_tokens": 0},
     }
     assert [choice["index"] for choice in completion["choices"]] == [0, 1]
-    for name, cause in [("tools", "body.tools"), ("vectors", "/v1/embeddings")]:
+    for name, cause in [("tools", "Tool 1 must be"), ("vectors", "/v1/embeddings")]:
         assert out[name]["response"]["status_code"] == 400 and cause in out[name]["error"]["message"]
     before = job.output.read_bytes()
     assert job()[0] == 3 and job.output.read_bytes() == before

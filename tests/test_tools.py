@@ -130,7 +130,9 @@ def test_what_each_tool_choice_allows(llm, settings, allowed, forbidden):
         assert not choice or len(choice.tool_calls or ()) == text.count(CALL)
 
 
-@pytest.mark.parametrize(("text", "ends"), [(CALL.replace("3}", "3"), True), (CALL[:-20], False), ("<tool_call>7", True)])
+@pytest.mark.parametrize(
+    ("text", "ends"), [(CALL.replace("3}", "3"), True), (CALL[:-20], False), ("<tool_call>7", True)]
+)
 def test_a_call_that_is_malformed_or_cut_short_stays_text(llm, text, ends):
     choice = answered(llm, f"<think>Hm.</think>So {text}", template("<tool_call> </think>"), ends=ends, tools=TOOLS)
     assert (choice.reasoning, choice.content, choice.tool_calls) == ("Hm.", f"So {text}", None)

@@ -48,6 +48,8 @@ class Transformers:
 
     def __call__(self, requests: Sequence[Request]) -> Outcome:
         outcome = Outcome(threads=torch.get_num_threads())
+        if any(request.rules or request.bias for request in requests):
+            raise InputError("The transformers contender has no constraints or biases. Leave it, or them, out.")
         for first in range(0, len(requests), self._max_batch):
             outcome.add_peer_run(self._generate(requests[first : first + self._max_batch]), self._times)
         return outcome
@@ -128,8 +130,10 @@ class LlamaCpp:
     def __call__(self, requests: Sequence[Request]) -> Outcome:
         outcome = Outcome(threads=self._threads)
         for request in requests:
-            if request.sequences[0].sampler.penalises:
-                raise InputError("The llama.cpp contender has no penalties. Leave it, or them, out.")
+            if request.sequences[0].sampler.penalises or request.rules:
+                raise InputError(
+                    "The llama.cpp contender has no penalties, biases or constraints. Leave it, or them, out."
+                )
             tokens, times = list(request.prompt), [time.perf_counter()]
             shared = sum(takewhile(bool, map(eq, self._cached, tokens[:-1])))
             with self._chooser(request.settings) as choose:

@@ -1,4 +1,4 @@
-"""The engine's request interface. `LLM`, jobs, benchmarks and training all generate through it."""
+"""The engine's request interface. `LLM`, jobs, the server, benchmarks and training all generate through it."""
 
 from collections.abc import Callable, Generator, Iterable
 from contextlib import AbstractContextManager, closing
@@ -41,6 +41,13 @@ class Engine:
     def prompt_tokens_left(self) -> int:
         """How many tokens the running sequences have yet to prefill."""
         return self._scheduler.unsent_tokens
+
+    @property
+    def load(self) -> dict[str, float]:
+        """How many sequences run and wait, and the share of the KV cache's blocks that they hold."""
+        scheduler, pool = self._scheduler, self._scheduler.blocks.pool
+        share = len(pool.users) / (len(pool.users) + pool.available)
+        return {"running": len(scheduler.running), "waiting": len(scheduler.waiting), "cache_share": share}
 
     def in_order(self, requests: Iterable[Request]) -> Iterable[Request]:
         """Returns the requests in the order in which they are best added. It reads a bounded way ahead."""

@@ -70,6 +70,7 @@ class SharedEngine:
         # Callers note their leaving here without waiting for a turn, since the garbage collector may close a stream
         # in the middle of a tick.
         self._left: deque[Request] = deque()
+        self._awaited: dict[Request, deque[Request]] = {}  # where to put a request when it finishes, if anywhere
 
     def complete(self, requests: Sequence[Request]) -> None:
         pending = list(reversed(requests))
@@ -81,6 +82,15 @@ class SharedEngine:
 
         with self._added(requests):
             self._step_until(is_done)
+        self.settle()
+
+    def as_completed(self, requests: Sequence[Request]) -> Generator[Request, None, None]:
+        finished: deque[Request] = deque()
+        self._awaited.update(dict.fromkeys(requests, finished))
+        with self._added(requests):
+            for _ in requests:
+                self._step_until(lambda: bool(finished))
+                yield finished.popleft()
         self.settle()
 
     def stream(self, request: Request) -> Generator[str, None, None]:
@@ -125,7 +135,9 @@ class SharedEngine:
                 with self.turn:
                     if is_done():
                         return
-                    self._entered().step()
+                    for request in self._entered().step():
+                        if request in self._awaited:
+                            self._awaited.pop(request).append(request)
 
     def _entered(self) -> Engine:
         engine = self._engine()
@@ -133,5 +145,6 @@ class SharedEngine:
             self._thread = threading.current_thread()
             engine.enter()
         while self._left:
-            engine.abort(self._left.popleft())
+            engine.abort(request := self._left.popleft())
+            self._awaited.pop(request, None)
         return engine

@@ -67,6 +67,8 @@ class Verification:
                     self._has_proposals |= node.proposal is not None
                 places[node] = len(picks)
                 picks.append((tree.sampler, node.position + 1, node.row - first, draft))
+            if tree.sampler.constraint:
+                self._has_proposals |= any(node.proposal for node in nodes)
 
     @property
     def stale(self) -> bool:
@@ -92,7 +94,9 @@ class Verification:
     def _ratio_rule(self, chooser: TokenChooser) -> Callable[[Tensor, Tensor], Tensor]:
         def rule(logits: Tensor, tokens: Tensor) -> Tensor:
             for node, row in self._places.items():
-                if node.proposal and node.children:
+                # A constraint keeps a forbidden proposal from being sent. It must still count as rejected, or the
+                # tokens that the drafter favours would get a second chance.
+                if node.proposal and (node.children or self._picks[row][0].constraint):
                     draw = Draw(self._picks[row][0], node.position + 1)
                     tokens[row : row + 1] = by_ratio(logits[row : row + 1], draw, node.proposal, chooser.kernels)
             return tokens

@@ -25,7 +25,13 @@ PARTS = (
     "sampling settings or use of cospec",
     "prompt or chat settings",
 )
-LATER_SETTINGS = ("skip_special_tokens", "include_stop_str_in_output", "truncate_prompt_tokens", "prompt_logprobs")
+LATER_SETTINGS = (
+    "skip_special_tokens",
+    "include_stop_str_in_output",
+    "truncate_prompt_tokens",
+    "prompt_logprobs",
+    *params.CONSTRAINTS,
+)
 LATER_LINE_FIELDS = (
     "more_prompts",
     "first_release_style",
@@ -82,7 +88,7 @@ def of_result(model: str, settings: dict[str, Any], line: Line, lossy: dict[str,
     given = {name: value for name, value in settings.items() if value != params.RULES[name][0]} | lossy
     style = {name: value for name, value in asdict(line.style).items() if value not in ("auto", None, {})}
     style |= line.options
-    prompt = [line.prompt, *line.more_prompts] if line.more_prompts else line.prompt
+    prompt = line.prompts if line.more_prompts else line.prompt
     named = given | style | {"prompt": prompt}
     details = "".join(_tag(name) + _hash(value)[:3] for name, value in sorted(named.items()))
     return "-".join([VERSION, model, _hash(given), _hash([prompt, style]), details])

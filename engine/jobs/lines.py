@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from spd.engine.jobs.records import Record
-from spd.engine.requests import params
+from spd.engine.requests import params, structured
 from spd.engine.requests.foreign_fields import UNAPPLIED, is_unapplied
 from spd.engine.requests.prompts import Prompt, RequestMaker, Style
 from spd.engine.requests.request import Request, Result
@@ -19,7 +19,7 @@ STYLE_KEYS = ("chat", "system_prompt", "chat_template_kwargs")
 TEMPLATE_KEYS = (
     "tools", "documents", "continue_final_message", "add_generation_prompt", "reasoning_effort", "chat_template",
 )  # fmt: skip
-KNOWN_KEYS = ("id", "all_turns", *PROMPT_KEYS, *STYLE_KEYS, *TEMPLATE_KEYS, *params.RULES)
+KNOWN_KEYS = ("id", "all_turns", *PROMPT_KEYS, *STYLE_KEYS, *TEMPLATE_KEYS, *params.NAMES)
 # Other engines' names for our settings. Carrying them along as metadata would ignore a setting.
 OTHER_NAMES = {
     "max_new_tokens": "max_tokens", "max_completion_tokens": "max_tokens", "max_output_tokens": "max_tokens",
@@ -29,6 +29,7 @@ OTHER_NAMES = {
 }  # fmt: skip
 OUTPUT_KEYS = ("id", "text", "token_ids", "finish_reason", "usage", "stats", "choices", "logprobs", "error",
                "line", "fingerprint", "custom_id")  # fmt: skip
+PARSED_KEYS = ("reasoning", "tool_calls", "content")
 MOST_TURNS = 1024
 
 
@@ -57,6 +58,10 @@ class Line:
         return str(self.id)
 
     @property
+    def prompts(self) -> list[Prompt]:
+        return [self.prompt, *self.more_prompts]
+
+    @property
     def options(self) -> dict[str, Any]:
         """What decides the answer besides the prompts, the sampling settings and the style."""
         return {} if self.later_turns is None else {"all_turns": self.later_turns}
@@ -80,6 +85,7 @@ class Line:
         if "documents" in value and value.get("messages") is None:  # It is an argument of chats, and else metadata.
             extra["documents"], value = value["documents"], value | {"documents": None}
         self.has_unapplied_field = any(is_unapplied(plain_name(key), each) for key, each in extra.items())
+        self.has_unapplied_field |= any(value.get(key) for key in (*params.CONSTRAINTS, *structured.ALIASES))
         for key, each in extra.items():
             _refuse_setting(key, each, value)
         self.keep_metadata(extra, OUTPUT_KEYS)
@@ -89,7 +95,7 @@ class Line:
             raise InputError(f"A line needs exactly one of {', '.join(PROMPT_KEYS)}. This one has {found}.")
         self.prompt = read_prompt(given[0], value[given[0]])
         self._read_turns(value)
-        self.settings = params.checked({key: value[key] for key in params.RULES if key in value})
+        self.settings = params.checked(settings_in(value))
         self.read_style(value, STYLE_KEYS)
         if given == ["prompt_token_ids"] and (unused := [key for key in TEMPLATE_KEYS if value.get(key)]):
             raise InputError(f"{unused[0]} goes to the chat template, which token ids bypass. Remove it, or give text.")
@@ -129,7 +135,11 @@ class Line:
         if self.later_turns is not None:
             whole = Result.joined([request.result() for turn in turns for request in turn])
             answer |= {"usage": whole.usage, "stats": whole.stats} | self.turn_results(turns)
-        return answer | self.metadata
+        # A line's own `reasoning` or `content` has always been copied under that name, so the answer's gives way.
+        return {
+            f"output_{key}" if key in PARSED_KEYS and key in self.metadata else key: each
+            for key, each in answer.items()
+        } | self.metadata
 
     def turn_results(self, turns: list[list[Request]]) -> dict[str, Any]:
         return {"turn_results": list(map(_fields, turns))}
@@ -144,6 +154,11 @@ def _fields(requests: list[Request]) -> dict[str, Any]:
     fields = {**choices[0], "usage": result.usage, "stats": result.stats}
     fields |= {"choices": choices} if len(choices) > 1 else {}
     return fields | ({"prompt_logprobs": result.prompt_logprobs} if result.prompt_logprobs else {})
+
+
+def settings_in(value: dict[str, Any]) -> dict[str, Any]:
+    """Returns a request's sampling settings. Its tools are part of its style, and an empty list turns off the job's."""
+    return {key: value[key] for key in params.NAMES if key in value and not (key == "tools" and value[key])}
 
 
 def unused_key(key: str, taken: Container[str]) -> str:

@@ -1,28 +1,28 @@
-"""Reads requests and writes results in the format of OpenAI's Batch API."""
+"""Reads requests and writes results in OpenAI's format, for batch files and for the server."""
 
 import time
 from dataclasses import dataclass, replace
 from typing import Any
 
-from spd.engine.jobs.lines import OTHER_NAMES, TEMPLATE_KEYS, Line, read_prompt
+from spd.engine.jobs.lines import OTHER_NAMES, TEMPLATE_KEYS, Line, read_prompt, settings_in
 from spd.engine.jobs.openai_logprobs import Speller
 from spd.engine.requests import params
 from spd.engine.requests.foreign_fields import UNAPPLIED, is_unapplied
 from spd.engine.requests.prompts import Prompt, RequestMaker
-from spd.engine.requests.request import Request, Result
+from spd.engine.requests.request import Choice, Request, Result
 from spd.engine.requests.text import Tokenizer
 from spd.speculation.sampling import digest
 from spd.stages.errors import InputError, near_miss
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 BODY_KEYS = (
-    "messages", "prompt", "max_completion_tokens", "top_logprobs", "chat_template_kwargs", "echo", *params.RULES,
-    *(key for key in TEMPLATE_KEYS if key != "tools"),  # tools would need their calls parsed out of the answer
+    "messages", "prompt", "max_completion_tokens", "top_logprobs", "chat_template_kwargs", "echo", *params.NAMES,
+    *TEMPLATE_KEYS,
 )  # fmt: skip
 # These are accepted and ignored, because they do not affect the answer.
 LABELS = (
     "model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key",
-    "prompt_cache_retention", "prompt_cache_options", "prediction", "parallel_tool_calls", "stream_options",
+    "prompt_cache_retention", "prompt_cache_options", "prediction", "stream_options",
     "priority", "request_id", "cache_salt",
 )  # fmt: skip
 
@@ -82,7 +82,7 @@ class BatchLine(Line):
             [read_prompt(key, body.get(key))] if self.url == CHAT else _prompts(body.get(key))
         )
 
-        settings = {name: body[name] for name in params.RULES if name in body}
+        settings = settings_in(body)
         if body.get("max_completion_tokens") is not None:
             settings["max_tokens"] = body["max_completion_tokens"]
         if isinstance(settings.get("logprobs"), bool):
@@ -97,8 +97,8 @@ class BatchLine(Line):
             self.style = replace(self.style, chat=False, system_prompt=None, chat_template_kwargs={})
         else:
             self.read_style(body, ["chat_template_kwargs"])
-        if (1 + len(self.more_prompts)) * self.settings.get("n", 1) > params.MOST_SAMPLES:
-            raise InputError(f"The line asks for more than the limit of {params.MOST_SAMPLES:,} samples. Split it.")
+        if len(self.prompts) * self.settings.get("n", 1) > params.MOST_SAMPLES:
+            raise InputError(f"The request asks for more than the limit of {params.MOST_SAMPLES:,} samples. Split it.")
 
     @property
     def _name(self) -> str:
@@ -114,17 +114,26 @@ class BatchLine(Line):
         } | self.metadata
 
     def answer(self, turns: list[list[Request]], model: str, tokenizer: Tokenizer | None) -> dict[str, Any]:
-        chat, (requests,), speller = self.url == CHAT, turns, Speller(tokenizer)
-        results = [request.result() for request in requests]
+        return self._envelope(200, self.head(model, self._name) | self.outcome(turns[0], tokenizer), None)
+
+    def head(self, model: str, name: str) -> dict[str, Any]:
+        """Returns the fields of an answer's body that are known from the start."""
+        prefix, kind = ("chatcmpl", "chat.completion") if self.url == CHAT else ("cmpl", "text_completion")
+        return {"id": f"{prefix}-{name}", "object": kind, "created": int(time.time()), "model": model}
+
+    def echoes(self, requests: list[Request], tokenizer: Tokenizer | None) -> list[str]:
+        """Returns what comes before the text of each request's choices."""
+        pairs = zip(self.prompts, requests, strict=True)
+        return [_prompt_text(prompt, request, tokenizer) if self.echo else "" for prompt, request in pairs]
+
+    def outcome(self, requests: list[Request], tokenizer: Tokenizer | None) -> dict[str, Any]:
+        chat, results = self.url == CHAT, [request.result() for request in requests]
         choices: list[dict[str, Any]] = []
-        for prompt, request, result in zip([self.prompt, *self.more_prompts], requests, results, strict=True):
-            echoed = _prompt_text(prompt, request, tokenizer) if self.echo else ""
+        for echoed, request, result in zip(self.echoes(requests, tokenizer), requests, results, strict=True):
             for choice in result.choices:
                 fields: dict[str, Any] = {"index": len(choices)}
-                if chat:
-                    fields["message"] = {"role": "assistant", "content": choice.text, "refusal": None}
-                else:
-                    fields["text"] = echoed + choice.text
+                fields |= {"message": _message(choice)} if chat else {"text": echoed + choice.text}
+                speller = Speller(tokenizer)
                 if choice.logprobs is None:
                     fields["logprobs"] = None
                 elif self.echo and result.prompt_logprobs:
@@ -133,32 +142,39 @@ class BatchLine(Line):
                     )
                 else:
                     fields["logprobs"] = (speller.chat if chat else speller.completion)(choice.logprobs)
-                fields["finish_reason"] = choice.finish_reason
+                fields["finish_reason"] = finish_reason(choice.finish_reason, bool(choice.tool_calls))
                 choices.append(fields | ({"prompt_logprobs": result.prompt_logprobs} if self.lists_prompt else {}))
-        body = {
-            "id": f"{'chatcmpl' if chat else 'cmpl'}-{self._name}",
-            "object": "chat.completion" if chat else "text_completion",
-            "created": int(time.time()),
-            "model": model,
-            "choices": choices,
-            "usage": _usage(**Result.joined(results).usage),
-        }
-        return self._envelope(200, body, None)
+        return {"choices": choices, "usage": usage_of(results)}
 
     def refusal(self) -> dict[str, Any]:
         """Returns the error line. Clients check either the status code or the top-level error, so both are set."""
         message = f"line {self.line}: {self.error}"
-        body = {"error": {"message": message, "type": "invalid_request_error", "param": None, "code": None}}
-        return self._envelope(400, body, {"code": "invalid_request", "message": message}) | {"line": self.line}
+        error = {"code": "invalid_request", "message": message}
+        return self._envelope(400, error_body(message), error) | {"line": self.line}
 
 
-def _usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> dict[str, Any]:
+def error_body(message: str, kind: str = "invalid_request_error", code: str | None = None) -> dict[str, Any]:
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+def finish_reason(own: str, has_calls: bool) -> str:
+    return "tool_calls" if has_calls and own == "stop" else own
+
+
+def usage_of(results: list[Result]) -> dict[str, Any]:
+    usage = Result.joined(results).usage
     return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": completion_tokens,
-        "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        "prompt_tokens": usage["prompt_tokens"],
+        "completion_tokens": usage["completion_tokens"],
+        "total_tokens": usage["prompt_tokens"] + usage["completion_tokens"],
+        "prompt_tokens_details": {"cached_tokens": usage["cached_tokens"]},
     }
+
+
+def _message(choice: Choice) -> dict[str, Any]:
+    content = choice.text if choice.content is None else choice.content or None
+    parts = {"reasoning": choice.reasoning, "tool_calls": choice.tool_calls}
+    return {"role": "assistant", "content": content, "refusal": None} | {k: v for k, v in parts.items() if v}
 
 
 def _prompts(value: Any) -> list[Prompt]:

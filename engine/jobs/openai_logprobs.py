@@ -1,7 +1,6 @@
 """Writes logprobs in OpenAI's two shapes, which name tokens by their text."""
 
 import codecs
-from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -10,9 +9,12 @@ from spd.engine.requests.text import Tokenizer
 Entry = dict[str, Any]  # one token's, as in `Choice.logprobs`
 
 
-@dataclass
 class Speller:
-    tokenizer: Tokenizer | None
+    """Spells one choice's logprobs. They may come in pieces, and the offsets then run on."""
+
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
+        self.tokenizer = tokenizer
+        self._decoder, self._characters = codecs.getincrementaldecoder("utf-8")("replace"), 0
 
     def chat(self, entries: list[Entry]) -> dict[str, Any]:
         content = [self._spelt(entry) | {"top_logprobs": list(map(self._spelt, entry["top"]))} for entry in entries]
@@ -23,15 +25,17 @@ class Speller:
             "tokens": list(map(self._text, entries)),
             "token_logprobs": [entry["logprob"] for entry in entries],
             "top_logprobs": [self._by_text(entry["top"]) for entry in entries],
-            "text_offset": self._offsets(entries)[:-1],
+            "text_offset": self._offsets(entries),
         }
 
     def echoed(self, first_token: int, prompt: list[Entry | None], text: str, answer: list[Entry]) -> dict[str, Any]:
         """Returns a completion's logprobs with the prompt's in front. `text` is the prompt as it is echoed."""
         entries: list[Entry] = [entry or {"token_id": first_token, "logprob": None, "top": []} for entry in prompt]
-        logprobs = self.completion(entries + answer)
+        logprobs = self.completion(entries)
         logprobs["top_logprobs"][0] = None
-        added = self._offsets(entries)[-1] - len(text)  # A tokenizer may put BOS or a space before the text.
+        added = self._characters - len(text)  # A tokenizer may put BOS or a space before the text.
+        for name, values in self.completion(answer).items():
+            logprobs[name] += values
         return logprobs | {"text_offset": [max(0, offset - added) for offset in logprobs["text_offset"]]}
 
     def _bytes(self, entry: Entry) -> bytes | None:
@@ -57,6 +61,7 @@ class Speller:
         return logprobs
 
     def _offsets(self, entries: list[Entry]) -> list[int]:
-        """Returns the character at which each token starts, and then the text's length."""
-        decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        return list(accumulate((len(decoder.decode(self._bytes(entry) or b"")) for entry in entries), initial=0))
+        """Returns the character at which each token starts."""
+        lengths = (len(self._decoder.decode(self._bytes(entry) or b"")) for entry in entries)
+        *starts, self._characters = accumulate(lengths, initial=self._characters)
+        return starts

@@ -33,6 +33,10 @@ def checked_record(line: int, number: int, source: str, value: Any) -> Record:
     """Returns the record of `value`, which was parsed from `source`, with an error if it breaks a limit."""
     if _UNDECODABLE.search(source):
         return Record(line, number, value, "The line holds bytes that are not text. Save the file as UTF-8.")
+    return Record(line, number, error=TOO_DEEP) if is_too_deep(value) else Record(line, number, value)
+
+
+def is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MOST_NESTING + 1):
         level = [
@@ -42,5 +46,5 @@ def checked_record(line: int, number: int, source: str, value: Any) -> Record:
             for x in (outer.values() if isinstance(outer, dict) else outer)
         ]
         if not level:
-            return Record(line, number, value)
-    return Record(line, number, error=TOO_DEEP)
+            return False
+    return True

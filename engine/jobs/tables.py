@@ -15,7 +15,8 @@ from spd.stages.errors import InputError
 
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 30  # lines; a title or notes may stand above the header
-TEXT_KEYS = ("id", "prompt", "system_prompt", "reasoning_effort", "chat_template")
+TEXT_KEYS: tuple[str, ...] = ("id", "prompt", "system_prompt", "reasoning_effort", "chat_template")
+TEXT_KEYS += ("guided_regex", "guided_grammar", "guided_whitespace_pattern")
 
 
 def plain_text(text: IO[str]) -> Iterator[Record]:

@@ -31,8 +31,7 @@ class Work:
         if not self.turns:
             if line.later_turns and not maker.is_templated(line.style):
                 raise InputError("all_turns needs a chat template. Remove chat=false, or give a chat_template.")
-            prompts = [line.prompt, *line.more_prompts]
-            requests = [maker.make(line.id, prompt, self.settings, line.style) for prompt in prompts]
+            requests = [maker.make(line.id, prompt, self.settings, line.style) for prompt in line.prompts]
             requests[0].attached_bytes = len(repr((line.metadata, line.later_turns)))
         else:
             try:

@@ -65,6 +65,7 @@ class Plan:
     tunes_split: bool = False  # whether those times may change the split of the next load
     simulation: Simulation | None = None
     quantization: str | None = None
+    drains: bool = False  # whether the driver finishes its requests after a signal to stop
 
     @property
     def ranks(self) -> int:
@@ -175,6 +176,7 @@ def make_plan(config: Config, started_ranks: int | None, own_method: MethodMaker
         taps=list(method.taps),
         max_rows=max_rows,
         trace=config.trace is not None,
+        drains=config.task == "serve",
         transport=config.pipeline.transport,
         random_weights=random_weights,
         quantization=config.quantization,

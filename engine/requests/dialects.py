@@ -62,7 +62,11 @@ CALLS = {
     ),
     "<tool_call>": HERMES,  # Qwen2.5 and Qwen3
     "to=functions.": Calls(  # gpt-oss
-        _named(r"(?:<\|channel\|>\w+)? to=functions\.(?P<name>[\w.-]+)[^{]{0,60}?<\|message\|>", r"\Z"),
+        _named(
+            r"(?:<\|channel\|>\w+)? to=functions\.(?P<name>[\w.-]+)"
+            r"(?:<\|channel\|>|<\|constrain\|>|[ \w]){0,40}<\|message\|>",
+            r"\Z",
+        ),
         "<|channel|>commentary to=functions.", "NAME <|constrain|>json<|message|>ARGUMENTS",
     ),
     "[ARGS]": Calls(  # Mistral, from its tokenizer's version 11

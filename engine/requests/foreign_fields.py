@@ -3,15 +3,13 @@
 from typing import Any
 
 _FIELDS = """
-    allowed_token_ids audio bad_words bad_words_ids begin_suppress_tokens cache_implementation dola_layers
-    exponential_decay_length_penalty extra_args extra_body force_words_ids forced_bos_token_id forced_eos_token_id
-    functions generation_config generation_kwargs grammar guided_choice guided_decoding guided_grammar guided_json
-    guided_regex guided_whitespace_pattern json_schema logit_bias logits_processors logprob_token_ids lora_request
-    max_length max_time mm_processor_kwargs multi_modal_data output_attentions output_hidden_states output_logits
-    output_scores parameters prompt_embeds repetition_detection return_token_ids
-    return_tokens_as_token_ids sampling sampling_params sequence_bias structural_tag structured_outputs suffix
-    suppress_tokens thinking_token_budget token_healing top_h use_beam_search vllm_xargs watermarking_config echo
-    eos_token_id renormalize_logits
+    audio bad_words_ids begin_suppress_tokens cache_implementation dola_layers exponential_decay_length_penalty
+    extra_args extra_body force_words_ids forced_bos_token_id forced_eos_token_id functions generation_config
+    generation_kwargs grammar guided_decoding json_schema logits_processors logprob_token_ids lora_request max_length
+    max_time mm_processor_kwargs multi_modal_data output_attentions output_hidden_states output_logits output_scores
+    parameters prompt_embeds repetition_detection return_token_ids return_tokens_as_token_ids sampling sampling_params
+    sequence_bias structural_tag suffix suppress_tokens thinking_token_budget token_healing top_h use_beam_search
+    vllm_xargs watermarking_config echo eos_token_id renormalize_logits
 """
 # Each field, with the values besides null at which it asks for nothing.
 UNAPPLIED: dict[str, tuple[Any, ...]] = dict.fromkeys(_FIELDS.split(), (False, "", [], {})) | {
@@ -22,8 +20,7 @@ UNAPPLIED: dict[str, tuple[Any, ...]] = dict.fromkeys(_FIELDS.split(), (False, "
     "min_length": (0,), "no_repeat_ngram_size": (0,), "encoder_no_repeat_ngram_size": (0,), "epsilon_cutoff": (0,),
     "eta_cutoff": (0,), "diversity_penalty": (0,), "penalty_alpha": (0,),
     "detokenize": (True,), "spaces_between_special_tokens": (True,), "truncation_side": ("left",),
-    "response_format": ({"type": "text"}, {}), "modalities": (["text"], []), "verbosity": ("medium",),
-    "tool_choice": ("none", "auto"), "function_call": ("none", "auto"),
+    "modalities": (["text"], []), "verbosity": ("medium",), "function_call": ("none", "auto"),
 }  # fmt: skip
 
 

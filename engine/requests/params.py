@@ -2,11 +2,13 @@
 
 import logging
 import math
+import re
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
 from spd.configs.schema import SamplingParams
+from spd.engine.requests import structured, tools
 from spd.engine.requests.foreign_fields import is_unapplied
 from spd.stages.errors import InputError, near_miss
 
@@ -37,6 +39,15 @@ def _is_stops(value: Any) -> bool:
     return _list_of(lambda x: isinstance(x, str) and 0 < len(x) <= LONGEST_STOP)(value) and len(value) <= MOST_STOPS
 
 
+def _is_biases(value: dict[Any, Any]) -> bool:
+    is_bias = _number(lambda x: abs(x) <= 100)
+    return all(re.fullmatch("[0-9]{1,9}", str(token)) and is_bias(bias) for token, bias in value.items())
+
+
+def _is_tool_choice(value: Any) -> bool:
+    return value in tools.CHOICES or tools.chosen_name(value) is not None
+
+
 # Maps each setting to its built-in value, its check, and the check's description for error messages.
 RULES: dict[str, tuple[Any, Callable[[Any], bool], str]] = {
     "temperature": (0.0, _number(lambda x: x >= 0), "a number from 0 (greedy) up"),
@@ -58,22 +69,45 @@ RULES: dict[str, tuple[Any, Callable[[Any], bool], str]] = {
     "skip_special_tokens": (True, lambda x: isinstance(x, bool), "true or false"),
     "include_stop_str_in_output": (False, lambda x: isinstance(x, bool), "true or false"),
     "prompt_logprobs": (None, _whole(0, MOST_LOGPROBS), f"a whole number from 0 to {MOST_LOGPROBS}"),
+    "structured_outputs": ({}, lambda x: True, ""),  # `structured.canonical` has checked it
+    "logit_bias": ({}, _is_biases, "an object from token ids to numbers from -100 to 100"),
+    "bad_words": ([], _is_stops, f"a list of up to {MOST_STOPS:,} strings that are not empty"),
+    "allowed_token_ids": ([], _list_of(_whole(0)), "a list of token ids"),
+    "tools": ([], lambda x: isinstance(x, list | tuple), "a list of tools"),
+    "tool_choice": (
+        "auto",
+        _is_tool_choice,
+        'auto, none, required, or {"type": "function", "function": {"name": ...}}',
+    ),
+    "parallel_tool_calls": (True, lambda x: isinstance(x, bool), "true or false"),
 }
+NAMES = (*RULES, *structured.ALIASES)
+CONSTRAINTS = (
+    "structured_outputs",
+    "logit_bias",
+    "bad_words",
+    "allowed_token_ids",
+    "tool_choice",
+    "parallel_tool_calls",
+)
 
 
 def checked(settings: SamplingParams | dict[str, Any]) -> dict[str, Any]:
     """Validates the settings that are not None, and returns them in canonical form (`stop` as a list, for example)."""
-    given = {}
-    for name, value in (settings if isinstance(settings, dict) else asdict(settings)).items():
-        if name not in RULES:
-            meant = near_miss(str(name), RULES)
+    value: Any
+    given, raw = {}, settings if isinstance(settings, dict) else asdict(settings)
+    for name, value in (raw | {"structured_outputs": structured.canonical(raw)}).items():
+        if name not in NAMES:
+            meant = near_miss(str(name), NAMES)
             advice = f"Did you mean {meant!r}?" if meant else f"Use {', '.join(RULES)}."
             raise InputError(f"{name!r} is not a sampling setting. {advice}")
-        if value is None:
+        if value is None or name in structured.ALIASES:
             continue
         built_in, accept, wanted = RULES[name]
         if name == "stop" and isinstance(value, str):
             value = [value]
+        elif name == "logit_bias":
+            value = {str(token): bias for token, bias in structured.as_object(name, value).items()}
         elif isinstance(value, float) and value.is_integer() and not isinstance(built_in, float):
             value = int(value)  # spreadsheets and data frames write 64 as 64.0
         if not accept(value):
@@ -91,7 +125,11 @@ def model_defaults(generation_config: dict[str, Any]) -> dict[str, Any]:
     elif generation_config.get("do_sample") and found.get("temperature") is None:
         found["temperature"] = 1.0
     for name, value in generation_config.items():
-        if is_unapplied(name, value) and name not in ("eos_token_id", "max_length", "cache_implementation"):
+        if (is_unapplied(name, value) or (name in CONSTRAINTS and value)) and name not in (
+            "eos_token_id",
+            "max_length",
+            "cache_implementation",
+        ):
             log.warning("generation_config.json sets %s, which spd does not apply.", name)
     try:
         return checked(found)

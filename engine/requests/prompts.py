@@ -1,22 +1,23 @@
 """Turns what a user gives into a checked Request."""
 
-import json
 import re
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from spd.engine.requests import params
+from spd.engine.requests.messages import as_messages
 from spd.engine.requests.request import Request
+from spd.engine.requests.shaping import Shape, Shaper
 from spd.engine.requests.text import Tokenizer, read_text
+from spd.engine.requests.tools import Tools
 from spd.speculation.sampling import digest
-from spd.stages.errors import InputError, near_miss
+from spd.stages.errors import InputError
 from spd.stages.loading.source import Source
 from spd.stages.spec import ModelSpec
 
 Prompt = str | list[int] | list[dict[str, Any]]  # text, token ids or chat messages
-ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 MOST_PROMPT_CHARACTERS = 5_000_000  # a tokenizer takes some hundred bytes of memory for each
 MOST_SAMPLED_PROMPT = 1 << 24  # n x the prompt's tokens, since each sample has a copy
 
@@ -38,6 +39,16 @@ class Style:
             raise InputError('chat_template_kwargs must be an object, such as {"enable_thinking": false}.')
 
 
+class Order(NamedTuple):
+    """A checked and tokenised request, as JSON values that can go to another process."""
+
+    id: Any
+    prompt: list[int]
+    settings: dict[str, Any]
+    shape: Shape
+    first_sample: int
+
+
 @dataclass
 class RequestMaker:
     tokenizer: Tokenizer | None
@@ -45,6 +56,10 @@ class RequestMaker:
     eos_tokens: frozenset[int]
     vocab_size: int
     context: int
+
+    @cached_property
+    def shaper(self) -> Shaper:
+        return Shaper(self.tokenizer, self.vocab_size, self.eos_tokens)
 
     def settings(
         self, request_id: Any, shared: dict[str, Any], own: dict[str, Any], echoes: bool = False
@@ -64,7 +79,14 @@ class RequestMaker:
     def make(
         self, request_id: Any, prompt: Prompt, settings: dict[str, Any], style: Style, first_sample: int = 0
     ) -> Request:
+        return self.build(self.order(request_id, prompt, settings, style, first_sample))
+
+    def order(
+        self, request_id: Any, prompt: Prompt, settings: dict[str, Any], style: Style, first_sample: int = 0
+    ) -> Order:
+        """Does the slow half of `make`, which holds every check."""
         kept, most = settings["truncate_prompt_tokens"], settings["max_tokens"]
+        prompt, style, tools = self.with_tools(prompt, style, settings)
         tokens = self.encode(prompt, style, may_exceed=bool(kept))
         if kept:
             tokens = tokens[-(max(1, self.context - (1 if most is None else most)) if kept < 0 else kept) :]
@@ -80,24 +102,60 @@ class RequestMaker:
             )
         if settings["stop"] and not self.tokenizer:
             raise InputError("stop needs a tokenizer, and this model has none. Use stop_token_ids.")
-        self._check_ids("stop_token_ids", settings["stop_token_ids"])
+        self.check_ids("stop_token_ids", settings["stop_token_ids"])
+        self.check_ids("allowed_token_ids", settings["allowed_token_ids"])
+        self.check_ids("logit_bias", list(map(int, settings["logit_bias"])))
+        arguments = style.chat_template_kwargs if self._is_chat(prompt, style) else None
+        continued = arguments and arguments.get("continue_final_message")
+        begun = as_messages(prompt)[-1]["content"] if continued else None
+        shape = self.shaper.shape(tokens, settings, tools, arguments, begun)
+        return Order(request_id, tokens, settings | {"tools": []}, shape, first_sample)
+
+    def build(self, order: Order) -> Request:
+        tokenizer, tokens, settings, most = self.tokenizer, order.prompt, order.settings, order.settings["max_tokens"]
         stop_tokens = frozenset(settings["stop_token_ids"]).union(() if settings["ignore_eos"] else self.eos_tokens)
-        max_length = self.context if most is None else min(self.context, len(tokens) + most)
-        if self.tokenizer is None:
-            return Request(request_id, tokens, settings, stop_tokens, max_length, first_sample=first_sample)
-        if settings["skip_special_tokens"]:  # such a token has no text in which its stop string could be found
-            stop_tokens |= {self.tokenizer.special[stop] for stop in settings["stop"] if stop in self.tokenizer.special}
-        open_text = self.tokenizer.stream_opener(tokens, settings)
+        if (
+            tokenizer and settings["skip_special_tokens"]
+        ):  # such a token has no text in which its stop string could be found
+            stop_tokens |= {tokenizer.special[stop] for stop in settings["stop"] if stop in tokenizer.special}
         return Request(
-            request_id,
+            order.id,
             tokens,
             settings,
             stop_tokens,
-            max_length,
-            self.tokenizer.decode,
-            open_text,
-            first_sample=first_sample,
+            self.context if most is None else min(self.context, len(tokens) + most),
+            tokenizer.decode if tokenizer else None,
+            tokenizer.stream_opener(tokens, settings, frozenset(order.shape["marks"])) if tokenizer else None,
+            first_sample=order.first_sample,
+            rules=self.shaper.rules(order.shape, settings, stop_tokens),
+            reply_form=order.shape["reply_form"],
         )
+
+    def _is_chat(self, prompt: Any, style: Style) -> bool:
+        if isinstance(prompt, str):
+            return self.is_templated(style)
+        return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], dict)
+
+    def with_tools(self, prompt: Prompt, style: Style, settings: dict[str, Any]) -> tuple[Prompt, Style, Tools]:
+        """Hands the tools to the chat template. If that has no place for them, a forced call is asked for in words."""
+        arguments = style.chat_template_kwargs
+        offered = arguments.get("tools") or settings["tools"]
+        tools = Tools.of(offered, settings)
+        if not offered:
+            return prompt, style, tools
+        if not self._is_chat(prompt, style):
+            raise InputError(
+                "tools go to the chat template, and this prompt is sent raw. Give messages, or remove them."
+            )
+        if tools.is_forced and self.tokenizer and "tools" not in self.tokenizer.template(arguments):
+            first, *rest = as_messages(prompt)
+            prompt = [first | {"content": tools.described() + first["content"]}, *rest]
+            return (
+                prompt,
+                replace(style, chat_template_kwargs={k: v for k, v in arguments.items() if k != "tools"}),
+                tools,
+            )
+        return prompt, replace(style, chat_template_kwargs=arguments | {"tools": list(offered)}), tools
 
     def encode(self, prompt: Prompt, style: Style, may_exceed: bool = False) -> list[int]:
         if not isinstance(prompt, str | list):
@@ -105,7 +163,7 @@ class RequestMaker:
         if not prompt:
             raise InputError("The prompt is empty. Give it some content.")
         if isinstance(prompt, list) and not isinstance(prompt[0], dict):
-            return self._check_ids("The prompt", prompt)
+            return self.check_ids("The prompt", prompt)
         if self.tokenizer is None:
             raise InputError("This model has no tokenizer, so it cannot read text. Give prompt_token_ids.")
 
@@ -134,7 +192,7 @@ class RequestMaker:
         tokens = self.tokenizer.encode(text, templated)
         if not tokens:
             raise InputError("The prompt has no tokens. Give it some content.")
-        return self._check_ids("The tokenised prompt", tokens)
+        return self.check_ids("The tokenised prompt", tokens)
 
     def is_templated(self, style: Style) -> bool:
         """Whether a prompt that is plain text becomes a user's message in the chat template."""
@@ -144,7 +202,7 @@ class RequestMaker:
 
     def render(self, prompt: str | list[Any], style: Style) -> str:
         assert self.tokenizer
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else _messages(prompt)
+        messages = as_messages(prompt)
         arguments, render = style.chat_template_kwargs, self.tokenizer.render
         if style.system_prompt is not None and messages[0]["role"] not in ("system", "developer"):
             messages.insert(0, {"role": "system", "content": style.system_prompt})
@@ -159,45 +217,17 @@ class RequestMaker:
             if example["content"].strip() not in text and render(other, arguments) == text:
                 raise InputError(f"The model's chat template drops messages with the role {role!r}. Use another role.")
         if arguments.get("tools") and render(messages, arguments | {"tools": None}) == text:
-            raise InputError("The model's chat template does not use tools. Remove them, or give a chat_template.")
+            raise InputError(
+                "The model's chat template does not use tools. Remove them, force a call with tool_choice, or give a "
+                "chat_template."
+            )
         return text
 
-    def _check_ids(self, what: str, tokens: list[Any]) -> list[int]:
+    def check_ids(self, what: str, tokens: list[Any]) -> list[int]:
         for token in tokens:
             if type(token) is not int or not 0 <= token < self.vocab_size:
                 raise InputError(f"{what} holds {token!r:.40}. Use token ids from 0 to {self.vocab_size - 1}.")
         return list(tokens)
-
-
-def _messages(given: list[Any]) -> list[dict[str, Any]]:
-    """Validates chat messages and returns copies, in which content given as a list of text parts is one string."""
-    messages = []
-    for number, message in enumerate(given, 1):
-        if not isinstance(message, dict) or not isinstance(role := message.get("role"), str):
-            raise InputError(f'Message {number} must be an object such as {{"role": "user", "content": "Hi"}}.')
-        if role not in ROLES and (meant := near_miss(role, ROLES)):
-            raise InputError(f"Message {number} has the role {role!r}. Did you mean {meant!r}?")
-        content = message.get("content")
-        if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-            content = "".join(part["text"] for part in content)
-        if content is None and message.get("tool_calls"):
-            content = ""
-        if not isinstance(content, str):
-            raise InputError(f'Message {number} needs "content" that is text. Images and audio are not supported.')
-        messages.append(message | {"content": content})
-        if isinstance(calls := message.get("tool_calls"), list):
-            messages[-1]["tool_calls"] = list(map(_tool_call, calls))
-    return messages
-
-
-def _tool_call(call: Any) -> Any:
-    """OpenAI's clients send a call's arguments as JSON text, and chat templates expect a mapping."""
-    if isinstance(call, dict) and isinstance(call.get("function"), dict):
-        return call | {"function": _tool_call(call["function"])}
-    if isinstance(call, dict) and isinstance(call.get("arguments"), str):
-        with suppress(ValueError, RecursionError):
-            return call | {"arguments": json.loads(call["arguments"] or "{}")}
-    return call
 
 
 def request_maker(

@@ -59,7 +59,7 @@ class ReplyReader:
         return calls + self._take(self._parser.finalize()[1]) if finish_reason else calls
 
     def _take(self, events: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        calls = []
+        calls: list[dict[str, Any]] = []
         for event in events:
             kind, name = event["type"], "reasoning" if event["field"] in REASONING_FIELDS else event["field"]
             self._region = "" if kind == "region_close" else name

@@ -7,6 +7,8 @@ from operator import add
 from typing import Any, NamedTuple
 
 from spd.engine.requests.detokenizer import TextStream
+from spd.engine.requests.replies import ReplyReader
+from spd.speculation.constraint import Constraint, Rules
 from spd.speculation.sampling import Sampler, digest
 from spd.speculation.tree import Tree
 
@@ -19,11 +21,15 @@ class Choice:
     token_ids: list[int]
     finish_reason: str  # "stop" or "length", or "error" in the results of a GenerationError
     logprobs: list[dict[str, Any]] | None = None
+    # The parts of a text that has reasoning or tool calls. `content` is what remains, and is None if that is all of it.
+    reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    content: str | None = None
 
 
 @dataclass
 class Result:
-    """The top-level text, token ids, finish reason and logprobs are the first sequence's."""
+    """At the top level, the fields of a `Choice` are the first sequence's."""
 
     id: Any
     choices: list[Choice]
@@ -56,6 +62,19 @@ class Result:
     def logprobs(self) -> list[dict[str, Any]] | None:
         return self.choices[0].logprobs
 
+    @property
+    def reasoning(self) -> str | None:
+        return self.choices[0].reasoning
+
+    @property
+    def tool_calls(self) -> list[dict[str, Any]] | None:
+        return self.choices[0].tool_calls
+
+    @property
+    def content(self) -> str:
+        """The text without its reasoning and tool calls."""
+        return self.text if self.choices[0].content is None else self.choices[0].content
+
 
 @dataclass(eq=False)
 class Request:
@@ -68,14 +87,18 @@ class Request:
     open_text: Callable[[], TextStream] | None = None  # makes a sequence's stream, if the model has a tokenizer
     lossless: bool = True
     error: str | None = None  # why it failed while it ran
+    is_overconstrained: bool = False  # whether that was because its constraints allowed no token
     attached_bytes: int = 0  # roughly what its owner keeps in memory with it, such as a job line's metadata
     first_sample: int = 0  # the number of its first sequence, which is mixed into the seed
     is_counted: bool = True  # whether the totals count it as a request; a job counts its lines in their place
+    rules: Rules | None = None
+    reply_form: dict[str, Any] | None = None  # what a ReplyReader needs, if answers may reason or call tools
     sequences: list["Sequence"] = field(init=False)
 
     def __post_init__(self) -> None:
         seed = secrets.randbits(64) if self.settings["seed"] is None else self.settings["seed"]
         self.prompt_set = frozenset(self.prompt if self.settings["repetition_penalty"] != 1 else ())
+        self.bias = {int(token): bias for token, bias in self.settings["logit_bias"].items()}
         self.sequences = [Sequence(self, digest(seed, self.first_sample + i)) for i in range(self.settings["n"])]
         self.unfinished = len(self.sequences)
         self.prompt_logprobs: list[dict[str, Any] | None] | None = None
@@ -125,6 +148,8 @@ class Sequence:
             stop_tokens=request.stop_tokens,
             first_stop_position=len(request.prompt) + settings["min_tokens"],
             prompt_tokens=request.prompt_set,
+            bias=request.bias,
+            constraint=Constraint(request.rules) if request.rules else None,
         )
         self.stream = request.open_text() if request.open_text else None
         self.logprobs: list[dict[str, Any]] | None = None if settings["logprobs"] is None else []
@@ -188,7 +213,13 @@ class Sequence:
 
     def _check_for_stop(self) -> None:
         request, stream, token, length = self.request, self.stream, self.tokens[-1], len(self.tokens)
-        if token in request.stop_tokens:
+        constraint = self.sampler.constraint
+        if constraint and constraint.error:
+            self.finish_reason, request.is_overconstrained = "error", True
+            request.error = (
+                f"The constraints allow no token after {self.generated - 1} tokens: {constraint.error}. Loosen them."
+            )
+        elif token in request.stop_tokens or (request.rules and token in request.rules.ends):
             self.finish_reason = "stop"
             if stream and request.settings["include_stop_str_in_output"]:
                 stream.push(token, may_stop=False)
@@ -198,7 +229,8 @@ class Sequence:
             self.finish_reason = "length"
         else:
             return
-        self.sampler.penalties = None  # A request may have thousands of sequences, which wait for the last one.
+        # A request may have thousands of sequences, which wait for the last one.
+        self.sampler.penalties = self.sampler.constraint = None
         if stream:
             stream.close()
 
@@ -209,7 +241,15 @@ class Sequence:
             "damaged, or its dtype overflows: fetch the model again, or use dtype=bfloat16 or float32."
         )
 
+    def reply_reader(self) -> ReplyReader | None:
+        form = self.request.reply_form
+        return ReplyReader(form, digest(self.sampler.key, len(self.request.prompt))) if form else None
+
     def choice(self) -> Choice:
         assert self.finish_reason
         text = self.stream.text if self.stream else ""
-        return Choice(text, self.tokens[len(self.request.prompt) :], self.finish_reason, self.logprobs)
+        choice = Choice(text, self.tokens[len(self.request.prompt) :], self.finish_reason, self.logprobs)
+        if (reader := self.reply_reader()) and (reply := reader.read(text, self.finish_reason)).content != text:
+            choice.reasoning, choice.tool_calls = reply.reasoning or None, reply.tool_calls or None
+            choice.content = reply.content
+        return choice

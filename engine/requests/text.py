@@ -41,7 +41,7 @@ class Tokenizer:
             raise InputError(f"The tokenizer in {folder} did not load ({error}). Fetch it again.") from error
         added = self.hf.added_tokens_decoder.items()
         self.special: dict[str, int] = {each.content: token for token, each in added if each.special}
-        self._special_ids, self._size = frozenset(self.special.values()), max(self.hf.get_vocab().values()) + 1
+        self._special_ids, self.size = frozenset(self.special.values()), max(self.hf.get_vocab().values()) + 1
         self._bytes: dict[int, bytes] = {}
         self._vetted = {
             "continue_final_message",
@@ -100,13 +100,15 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int], skip_special: bool = True) -> str:
         return self.hf.decode(tokens, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False)
 
-    def stream_opener(self, prompt: Sequence[int], settings: dict[str, Any]) -> Callable[[], TextStream]:
-        """Returns a function that opens a stream for the text that follows `prompt`."""
-        decode = partial(self.decode, skip_special=settings["skip_special_tokens"])
-        skipped = self._special_ids if settings["skip_special_tokens"] else ()
+    def stream_opener(
+        self, prompt: Sequence[int], settings: dict[str, Any], marks: frozenset[int] = frozenset()
+    ) -> Callable[[], TextStream]:
+        """Returns a function that opens a stream for the text that follows `prompt`. It never skips the `marks`."""
+        decode = partial(self.decode, skip_special=settings["skip_special_tokens"] and not marks)
+        skipped = self._special_ids - marks if settings["skip_special_tokens"] else ()
 
         def is_silent(token: int) -> bool:
-            return token in skipped or token >= self._size  # a model's vocabulary may be padded
+            return token in skipped or token >= self.size  # a model's vocabulary may be padded
 
         # Some tokenizers drop a space at the start of a text, so the output is decoded behind the prompt's end.
         last = list(islice(filterfalse(is_silent, reversed(prompt)), 8))[::-1]

@@ -65,13 +65,7 @@ class RankGroup:
     def spawn(cls, size: int, timeout: float, disposable: bool) -> "RankGroup":
         """Starts the other ranks, and makes this process the driver."""
         store = Store.host()
-        # The children must import the same copy of spd as this process, and nothing from the working directory.
-        home = str(Path(spd.__file__).parent.parent)
-        program = (
-            f"import sys; sys.path.insert(0, {home!r}); import spd; del sys.path[0]; "
-            "from spd.engine.runtime.spawned import main; main()"
-        )
-        command = [sys.executable, "-P", "-c", program, str(store.port), str(size), str(timeout)]
+        command = [*python_command("spd.engine.runtime.spawned"), str(store.port), str(size), str(timeout)]
         children = [
             subprocess.Popen([*command, str(rank)], stdin=subprocess.DEVNULL, stdout=2) for rank in range(size - 1)
         ]
@@ -214,6 +208,15 @@ class RankGroup:
         if not self._announced:
             self._announced = True
             log.error("%s", failure.message)
+
+
+def python_command(module: str) -> list[str]:
+    """Runs the module's `main`, with the same copy of spd as this process and nothing from the working directory."""
+    home = str(Path(spd.__file__).parent.parent)
+    program = (
+        f"import sys; sys.path.insert(0, {home!r}); import spd; del sys.path[0]; from {module} import main; main()"
+    )
+    return [sys.executable, "-P", "-c", program]
 
 
 def transport_kind(device: str, wanted: str, place: Placement) -> type[GlooTransport]:

@@ -46,6 +46,9 @@ class Launcher(ABC):
     def start(self, workers: list[Worker]) -> None:  # noqa: B027
         """Starts this process's workers in the background. A worker that the calling thread runs is left alone."""
 
+    def check(self) -> None:  # noqa: B027
+        """Raises RankFailure if a rank is known to have failed. A driver that runs no ticks would not notice."""
+
     def stopped(self) -> None:  # noqa: B027
         """Called after the driver has told the workers to stop. Returns when this process's workers have stopped."""
 

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -205,10 +206,17 @@ class Pipeline:
             "%s: %s, %s, %s, speculation=%s%s", self.config.model, layout, plan.dtype, self.kernels, method.name, width
         )
 
+    def check(self) -> None:
+        with self.guard():
+            self.launcher.check()
+
     def serve(self) -> Iterator[Any]:
         """On a worker: runs its stage until the driver closes, and yields what the driver shares."""
         with self.guard():
             self.rank.enter()
+            if self.plan.drains:  # A launcher signals every rank, and the driver still needs this one.
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    signal.signal(number, signal.SIG_IGN)
             yield from self._worker.serve()
             self._loaded = False  # the driver has sent STOP, so `unload` must not serve again
             if self._traces:

@@ -10,7 +10,7 @@ import torch
 
 from spd.comm.meeting import agree_on_attempt
 from spd.comm.store import CONNECT_TIMEOUT, Placement, Store
-from spd.comm.transport import Rotated
+from spd.comm.transport import RankFailure, Rotated
 from spd.configs.schema import Config
 from spd.engine.planning.memory import FreeMemory
 from spd.engine.planning.plan import Plan
@@ -70,6 +70,10 @@ class ProcessLauncher(Launcher):
     def gather(self, own: list[Any]) -> list[Any]:
         values, first = self.group.gather(own[0]), self.group.first
         return values[first:] + values[:first]
+
+    def check(self) -> None:
+        if failure := self.group.watchdog.failure:
+            raise RankFailure(failure.message)
 
     def unloaded(self) -> None:
         self.group.part()

@@ -28,7 +28,9 @@ def make_app(completions: Completions, config: ServeConfig) -> Gate:
 
     def require_model(name: Any) -> None:
         if name and name != model:
-            raise HTTPException(404, f"The model {name!r:.80} is not served here. Ask for {model!r}, or set serve.name.")
+            raise HTTPException(
+                404, f"The model {name!r:.80} is not served here. Ask for {model!r}, or set serve.name."
+            )
 
     async def body_of(request: Request) -> dict[str, Any]:
         body = await asyncio.to_thread(_parsed, request.state.body)

@@ -75,7 +75,7 @@ class Client:
 
     @contextmanager
     def call(self, orders: Sequence[Order], requests: Sequence[Request], streams: bool) -> Iterator[Call]:
-        """Starts the orders, from which `requests` were built. Leaving the block aborts those that have not finished."""
+        """Starts the orders, from which `requests` were built. Leaving the block aborts the unfinished ones."""
         call = Call({next(self._keys): request for request in requests})
         self._open |= dict.fromkeys(call.requests, call)
         try:

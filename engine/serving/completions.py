@@ -73,7 +73,9 @@ class Completions:
         if line.style.chat_template_kwargs.get("chat_template") != self.style.chat_template_kwargs.get("chat_template"):
             raise InputError("The server runs no template that a request brings. Start it with chat_template=.")
         if unheeded := [name for name in ("cache_salt", "priority") if body.get(name)]:
-            raise InputError(f"{unheeded[0]} is not supported: requests share one prefix cache and one queue. Remove it.")
+            raise InputError(
+                f"{unheeded[0]} is not supported: requests share one prefix cache and one queue. Remove it."
+            )
         return line
 
     def _require_room(self, samples: int) -> None:
@@ -90,9 +92,13 @@ class Completions:
         line = self.read(url, body, number)
         settings = line.resolve(self.maker, self.sampling)
         if streams and settings["prompt_logprobs"] is not None:
-            raise InputError("A stream cannot score the prompt. Turn off stream, or prompt_logprobs and echo's logprobs.")
+            raise InputError(
+                "A stream cannot score the prompt. Turn off stream, or prompt_logprobs and echo's logprobs."
+            )
         orders = [self.maker.order(number, prompt, settings, line.style) for prompt in line.prompts]
-        return Prepared(line, orders, list(map(self.maker.build, orders)), bool(streams), bool(options.get("include_usage")))
+        return Prepared(
+            line, orders, list(map(self.maker.build, orders)), bool(streams), bool(options.get("include_usage"))
+        )
 
     @contextmanager
     def _counted(self, requests: list[Request]) -> Iterator[None]:

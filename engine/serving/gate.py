@@ -52,7 +52,9 @@ class Gate:
 
     async def _read(self, request: Request) -> bytearray:
         body, limit = bytearray(), self._config.max_body_bytes
-        too_large = HTTPException(413, f"The body is past the limit of {limit:,} bytes (serve.max_body_bytes). Split it.")
+        too_large = HTTPException(
+            413, f"The body is past the limit of {limit:,} bytes (serve.max_body_bytes). Split it."
+        )
         if int(request.headers.get("content-length", 0)) > limit:
             raise too_large
         async for piece in request.stream():

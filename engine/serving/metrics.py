@@ -29,7 +29,9 @@ class Metrics(Collector):
     def __init__(self, client: Client) -> None:
         self._client, self.registry = client, CollectorRegistry()
         self.registry.register(self)
-        self.requests = Counter("spd:requests", "Accepted requests, by how they ended.", ["outcome"], registry=self.registry)
+        self.requests = Counter(
+            "spd:requests", "Accepted requests, by how they ended.", ["outcome"], registry=self.registry
+        )
         self.latency = self._histogram("e2e_request_latency_seconds", "From a request's arrival to its last token.")
         self.first_token = self._histogram("time_to_first_token_seconds", "From a stream's arrival to its first token.")
 

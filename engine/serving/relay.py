@@ -67,7 +67,9 @@ class Relay:
                 finished = engine.step()
                 if (now := time.monotonic()) >= due:
                     due = now + STREAM_SECONDS
-                    streams = [each for each, followed in self._followed.items() if followed.streams and each.unfinished]
+                    streams = [
+                        each for each, followed in self._followed.items() if followed.streams and each.unfinished
+                    ]
                     self._report(finished + streams)
                 elif finished:
                     self._report(finished)
@@ -103,7 +105,9 @@ class Relay:
         for index, (sequence, sent) in enumerate(zip(request.sequences, followed.sent, strict=True)):
             if sequence.generated > sent:
                 logprobs = (sequence.logprobs or [])[sent:]
-                update["sequences"].append((index, sequence.tokens[start + sent :], logprobs, sequence.progress().counts))
+                update["sequences"].append(
+                    (index, sequence.tokens[start + sent :], logprobs, sequence.progress().counts)
+                )
                 followed.sent[index] = sequence.generated
         if not request.unfinished:
             names = ("error", "is_overconstrained", "prompt_logprobs", "cached_tokens", "lossless")

@@ -38,11 +38,12 @@ def generate(config: Config) -> int:
         _check_job_settings(config)
         file = files.enter_context(JobFile(Path(config.input), None, config.prompt_field)) if config.input else None
         output = files.enter_context(Output(Path(config.output))) if config.output else None
-        log.info("Sampling: %s", _describe(params.resolve(pipeline.maker.defaults, sampling)))
+        log_sampling(pipeline, sampling)
+        pipeline.maker.shaper.check(sampling)
         if output is None:
             _stream(pipeline, prompt, sampling, style)
             pipeline.unload()
-            _conclude(config, pipeline, sampling)
+            conclude(config, pipeline, sampling)
             return 0
 
         job = Job(pipeline, file or files.enter_context(JobFile.of_prompt(prompt)), output, sampling, style)
@@ -52,13 +53,13 @@ def generate(config: Config) -> int:
             job.run(echo=file is None)
             pipeline.unload()
         finally:
-            _conclude(config, pipeline, sampling)
+            conclude(config, pipeline, sampling)
         if failed := pipeline.totals.failed:
             log.error("Failed lines: %d. Each has its error in %s: mend them, and run again.", failed, config.output)
         return SOME_LINES_FAILED if failed else 0
 
 
-def _conclude(config: Config, pipeline: Pipeline, sampling: dict[str, Any]) -> None:
+def conclude(config: Config, pipeline: Pipeline, sampling: dict[str, Any]) -> None:
     report = make_report(pipeline, sampling)
     log.info("%s", summary(report, pipeline.totals.first_tokens))
     if pipeline.method.models and report["drafted"] >= VERIFIED_DRAFTS and report["acceptance"] < LEAST_ACCEPTANCE:
@@ -91,10 +92,11 @@ def _check_job_settings(config: Config) -> None:
             raise InputError(f"{name} applies to the lines of input=, and there is none. Leave it out, or add one.")
 
 
-def _describe(settings: dict[str, Any]) -> str:
+def log_sampling(pipeline: Pipeline, sampling: dict[str, Any]) -> None:
+    settings = params.resolve(pipeline.maker.defaults, sampling)
     shown = {name: value for name, value in settings.items() if name == "temperature" or value != params.RULES[name][0]}
-    text = ", ".join(f"{name}={value!r}" for name, value in shown.items())
-    return text if settings["temperature"] else f"{text} (greedy)"
+    text = ", ".join(f"{name}={value!r:.200}" for name, value in shown.items())
+    log.info("Sampling: %s%s", text, "" if settings["temperature"] else " (greedy)")
 
 
 def _stream(pipeline: Pipeline, prompt: str, sampling: dict[str, Any], style: Style) -> None:

@@ -9,17 +9,20 @@ from spd.engine.planning.plan import require_choice
 from spd.engine.requests.text import read_text
 from spd.engine.tasks.doctor import doctor
 from spd.engine.tasks.generate import generate
+from spd.engine.tasks.serve import serve
 from spd.engine.tasks.train import train
 from spd.stages.errors import InputError
 
-TASKS = {"generate": generate, "train": train, "bench": bench, "doctor": doctor}
+TASKS = {"generate": generate, "serve": serve, "train": train, "bench": bench, "doctor": doctor}
 JOB_SETTINGS = ("checkpoint_seconds", "all_turns", "shard")
 # The settings that each task would ignore, and therefore rejects. `doctor` accepts any command line, to check it.
 UNREAD = {
-    "generate": ("train", "bench", "doctor", "checker"),
+    "generate": ("train", "bench", "doctor", "checker", "serve"),
+    "serve": ("train", "bench", "doctor", "checker", "prompt", "prompt_file", "input", "output", "chat", *JOB_SETTINGS),
     "train": (
         "bench",
         "doctor",
+        "serve",
         "sampling",
         "prompt",
         "prompt_file",
@@ -30,7 +33,7 @@ UNREAD = {
         "chat_template",
         *JOB_SETTINGS,
     ),
-    "bench": ("train", "doctor", "prompt", "prompt_file", "output", "trace", *JOB_SETTINGS),
+    "bench": ("train", "doctor", "serve", "prompt", "prompt_file", "output", "trace", *JOB_SETTINGS),
     "doctor": (),
 }
 

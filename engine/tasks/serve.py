@@ -81,7 +81,7 @@ def _checked(settings: ServeConfig) -> ServeConfig:
 
 
 def _bound(settings: ServeConfig) -> socket.socket:
-    """Binds before the model loads, so that a taken port is refused at once. Connections are refused until it is ready."""
+    """Binds before the model loads, so that a taken port is named at once. It listens only once it is ready."""
     listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -100,7 +100,8 @@ class ModelDrafter(BlockDrafter):
             self._chooser.queue(levels, picks, step.drafts_before, readback, step.receive, rule=rule)
             if not (active := [active[index] for index in continued]):
                 break
-            if any(tree.sampler.penalties for tree in active):  # The host works out penalties, from these drafts too.
+            # The host works out penalties and masks, from these drafts too.
+            if any(tree.sampler.penalties or tree.sampler.constraint for tree in active):
                 readback.fetch()
             levels, rows = self._model.step(active, depth, continued), list(range(len(active)))
         return list(blocks.values())

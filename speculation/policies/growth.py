@@ -6,8 +6,9 @@ from heapq import heappop, heappush
 from spd.speculation.drafter import Drafter
 from spd.speculation.policies.base import Policy
 from spd.speculation.policies.budget import BackOff, Effort, RowCosts
+from spd.speculation.policies.constrained import legal_guesses
 from spd.speculation.readback import Readback
-from spd.speculation.tree import Node, Tree
+from spd.speculation.tree import Guess, Node, Tree
 
 UNLISTED_CHANCE = 0.02  # The probability given to a draft in flight that is missing from its parent's latest guesses.
 # A candidate draft, in a heap with the likeliest first: (-its path's probability, a number for its parent, its index
@@ -93,6 +94,11 @@ class Growth(Policy):
     def release(self, tree: Tree) -> None:
         self._own.release(tree)
 
+    def _guesses(self, tree: Tree, node: Node) -> list[Guess]:
+        if constraint := tree.sampler.constraint:
+            return legal_guesses(self._own, tree, node, constraint)
+        return self._own.guesses(tree, node)
+
     def _unevaluated(self, trees: Sequence[Tree]) -> list[tuple[Tree, Node]]:
         """Returns the nodes that the drafter has not yet guessed after. With a tuned width, it skips unlikely nodes."""
         least = self._costs.least_price if self._costs else 0.0
@@ -132,7 +138,7 @@ class Growth(Policy):
                 _offer(offers, number, tree, parent, index + 1)
             if draft.position < tree.last_position:
                 if draft.guesses is None:
-                    draft.guesses = self._own.guesses(tree, draft)
+                    draft.guesses = self._guesses(tree, draft)
                 if draft.guesses:
                     heappush(offers, (negated * draft.guesses[0][1], rows, 0, tree, draft))
         return drafts
@@ -150,7 +156,7 @@ class Growth(Policy):
                     continue
                 number -= 1
                 if (guesses := node.guesses) is None:
-                    guesses = node.guesses = self._own.guesses(tree, node)
+                    guesses = node.guesses = self._guesses(tree, node)
                 if node.children:
                     chances = dict(guesses)
                     for token, child in node.children.items():

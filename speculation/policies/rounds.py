@@ -7,6 +7,7 @@ from typing import cast
 from spd.configs.schema import SpeculationConfig
 from spd.speculation.drafter import Arbiter, Block, BlockDrafter, Drafter, ExtraRowSource
 from spd.speculation.policies.base import Policy
+from spd.speculation.policies.constrained import legal_block
 from spd.speculation.policies.overruling import Overruling
 from spd.speculation.readback import Readback
 from spd.speculation.tree import Node, Tree
@@ -76,7 +77,11 @@ class Rounds(Policy):
             self.arbiter.release(tree)
 
     def _blocks(self, trees: Sequence[Tree]) -> list[Block]:
-        return self.drafter.blocks(trees, self.width - 1) if trees else []
+        blocks = self.drafter.blocks(trees, self.width - 1) if trees else []
+        return [
+            legal_block(block, tree.sampler.constraint, self.width - 1) if tree.sampler.constraint else block
+            for tree, block in zip(trees, blocks, strict=True)
+        ]
 
     def _join(self, ready: Sequence[Tree]) -> None:
         self._queue |= dict.fromkeys(ready)
