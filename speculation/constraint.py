@@ -123,7 +123,7 @@ class Constraint:
 
     def commit(self, token: int) -> None:
         root = self.root
-        self.error = root.error
+        self.error = "" if root.mask else root.error
         self.root = root.children.get(token) or root.advanced(token, root.matcher)
 
     def after(self, drafts: Iterable[int]) -> State | None:

@@ -15,6 +15,7 @@ from spd.engine.requests.prompts import Style
 from spd.speculation.policies import growth
 from tests import models
 from tests.drafters import Oracle, local
+from tests.heads import random_arbitrator
 from tests.processes import SPD, read_lines, run, write_lines
 from tests.schemas import LONG_KEYS, SCHEMAS, WORD, record
 from tests.test_prefix_cache import METHODS, drafting
@@ -69,6 +70,14 @@ def test_every_method_gives_the_plain_text_and_gains_from_forced_tokens(model, l
         results = drafted.generate(["Go"] * 4, sampling)
     assert [result.choices for result in results] == expected
     assert results[0].stats["accepted"] > 0.6 * len(results[0].token_ids)
+
+
+def test_an_arbitrator_that_keeps_every_draft_keeps_to_the_constraint(model, tmp_path):
+    draft = models.save_blurred(model, tmp_path / "draft", blur=1.0)
+    random_arbitrator(model, draft, tmp_path / "head")
+    with local(model, 2, "cospec", draft_model=draft, head=tmp_path / "head", threshold=0.0) as engine:
+        (result,) = engine.generate("Go", SamplingParams(guided_regex="[a-z]{20}-[0-9]{9}"))
+    assert re.fullmatch("[a-z]{20}-[0-9]{9}", result.text) and result.stats["kept_mismatches"] > 0
 
 
 @pytest.mark.parametrize("kernels", ["torch", "triton"])
@@ -219,6 +228,11 @@ def test_a_sample_goes_on_from_saved_tokens(llm):
     resumed.sequences[0].restore(whole.result().token_ids[:70], [], (0, 0, 0, 0))
     list(llm.pipeline.engine.run([resumed]))
     assert resumed.result().choices == whole.result().choices
+    stuck = maker.make(
+        1, "Go", maker.settings(1, {}, params.checked({"guided_regex": "ab", "bad_words": ["b"]})), Style()
+    )
+    stuck.sequences[0].restore(ids(llm, "ab"), [], (0, 0, 0, 0))
+    assert "allow no token" in stuck.error
 
 
 def test_a_job_has_a_constraint_that_its_lines_may_replace(model, tmp_path):

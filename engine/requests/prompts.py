@@ -114,9 +114,8 @@ class RequestMaker:
     def build(self, order: Order) -> Request:
         tokenizer, tokens, settings, most = self.tokenizer, order.prompt, order.settings, order.settings["max_tokens"]
         stop_tokens = frozenset(settings["stop_token_ids"]).union(() if settings["ignore_eos"] else self.eos_tokens)
-        if (
-            tokenizer and settings["skip_special_tokens"]
-        ):  # such a token has no text in which its stop string could be found
+        # A skipped token has no text in which its stop string could be found.
+        if tokenizer and settings["skip_special_tokens"]:
             stop_tokens |= {tokenizer.special[stop] for stop in settings["stop"] if stop in tokenizer.special}
         return Request(
             order.id,
@@ -138,24 +137,19 @@ class RequestMaker:
 
     def with_tools(self, prompt: Prompt, style: Style, settings: dict[str, Any]) -> tuple[Prompt, Style, Tools]:
         """Hands the tools to the chat template. If that has no place for them, a forced call is asked for in words."""
-        arguments = style.chat_template_kwargs
-        offered = arguments.get("tools") or settings["tools"]
+        arguments, is_chat = dict(style.chat_template_kwargs), self._is_chat(prompt, style)
+        offered = (is_chat and arguments.pop("tools", None)) or settings["tools"]
         tools = Tools.of(offered, settings)
         if not offered:
             return prompt, style, tools
-        if not self._is_chat(prompt, style):
-            raise InputError(
-                "tools go to the chat template, and this prompt is sent raw. Give messages, or remove them."
-            )
+        if not is_chat:
+            raise InputError("tools go to the chat template, and this prompt is raw. Give messages, or remove them.")
         if tools.is_forced and self.tokenizer and "tools" not in self.tokenizer.template(arguments):
             first, *rest = as_messages(prompt)
             prompt = [first | {"content": tools.described() + first["content"]}, *rest]
-            return (
-                prompt,
-                replace(style, chat_template_kwargs={k: v for k, v in arguments.items() if k != "tools"}),
-                tools,
-            )
-        return prompt, replace(style, chat_template_kwargs=arguments | {"tools": list(offered)}), tools
+        else:
+            arguments["tools"] = list(offered)
+        return prompt, replace(style, chat_template_kwargs=arguments), tools
 
     def encode(self, prompt: Prompt, style: Style, may_exceed: bool = False) -> list[int]:
         if not isinstance(prompt, str | list):

@@ -1,6 +1,7 @@
 """The tools that a request offers, and what its `tool_choice` asks of the answer."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +49,12 @@ class Tools:
     @property
     def schemas(self) -> dict[str, str]:
         """Each function's name, and the schema of its arguments as JSON text."""
+        for each in self.functions:
+            if not re.fullmatch(r"[\w.-]+", each["name"]) or not isinstance(each.get("parameters"), dict | None):
+                raise InputError(
+                    f"The tool {each['name']!r:.80} needs a name of letters, digits, _, . and -, and parameters that "
+                    "are a JSON schema."
+                )
         return {
             each["name"]: json.dumps({"type": "object"} | (each.get("parameters") or NO_PARAMETERS))
             for each in self.functions
@@ -65,8 +72,6 @@ def _function(number: int, tool: Any) -> dict[str, Any]:
 
         tool = get_json_schema(tool)
     function = tool.get("function", tool) if isinstance(tool, dict) else None
-    if not isinstance(function, dict) or not isinstance(name := function.get("name"), str) or not name:
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise InputError(f'Tool {number} must be such as {{"type": "function", "function": {{"name": "search"}}}}.')
-    if set(name) & set('"\\<> \n') or not isinstance(function.get("parameters"), dict | None):
-        raise InputError(f"Tool {number} needs a name without spaces or quotes, and parameters that are a JSON schema.")
     return function

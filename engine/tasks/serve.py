@@ -53,6 +53,8 @@ def serve(config: Config) -> int:
         with _started_front(settings) as (front, link):
             _send(link, setup)
             pipeline.load()
+            with suppress(InputError):  # Indexing the vocabulary takes a second, for which the ticks would stop later.
+                pipeline.maker.shaper.check({"structured_outputs": {"regex": "."}})
             _send(link, {"context": pipeline.maker.context, "max_batch": pipeline.size.states - 1})
             try:
                 _relay(pipeline, front, link)
