@@ -19,14 +19,12 @@ class Call:
 
     def __init__(self, requests: dict[int, Request]) -> None:
         self.requests = requests
+        self.loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
         self._updates: deque[Update | RankFailure] = deque()
-        self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
 
-    def deliver(self, update: Update | RankFailure) -> None:
-        """Any thread may call this."""
+    def take(self, update: Update | RankFailure) -> None:
         self._updates.append(update)
-        with suppress(RuntimeError):  # The caller's loop has closed.
-            self._loop.call_soon_threadsafe(self._changed.set)
+        self._changed.set()
 
     async def changes(self) -> AsyncIterator[None]:
         """Yields whenever the requests have gained tokens, until all have finished."""
@@ -90,12 +88,26 @@ class Client:
     def receive(self, message: dict[str, Any]) -> None:
         """Takes a message from the Relay, on any thread."""
         self.counts = message["counts"]
+        deliveries = []
         for update in message["updates"]:
             if call := (self._open.pop if update["ending"] else self._open.get)(update["key"], None):
-                call.deliver(update)
+                deliveries.append((call, update))
+        _deliver(deliveries)
 
     def fail(self, reason: str) -> None:
         """Fails every open call, and all later ones."""
         self.failure = self.failure or reason
-        for call in set(self._open.copy().values()):
-            call.deliver(RankFailure(self.failure))
+        _deliver([(call, RankFailure(self.failure)) for call in set(self._open.copy().values())])
+
+
+def _deliver(deliveries: Sequence[tuple[Call, Update | RankFailure]]) -> None:
+    """Wakes each event loop once, and not once for each call, since the threads would trade the GIL every time."""
+
+    def hand_over(loop: asyncio.AbstractEventLoop) -> None:
+        for call, update in deliveries:
+            if call.loop is loop:
+                call.take(update)
+
+    for loop in {call.loop for call, _ in deliveries}:
+        with suppress(RuntimeError):  # The caller's loop has closed.
+            loop.call_soon_threadsafe(hand_over, loop)
