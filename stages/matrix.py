@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spd.stages.packed import Packing, Weight, unpacked
+from spd.stages.packed import Packing, Weight
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Matrix:
         if self.packing is None:
             return self
         columns = slice(None) if self.order is None else self.order.argsort()
-        return self.changed(lambda piece, _: unpacked(piece, torch.float32)[:, columns], packing=None, order=None)
+        return self.changed(lambda piece, _: piece.unpacked(torch.float32)[:, columns], packing=None, order=None)
 
 
 def joined(matrices: Sequence[Matrix]) -> Matrix | None:

@@ -103,10 +103,6 @@ class Packed:
 Weight = Tensor | Packed  # a matrix, or some of its rows
 
 
-def unpacked(weight: Weight, dtype: torch.dtype) -> Tensor:
-    return weight.unpacked(dtype) if isinstance(weight, Packed) else weight.to(dtype)
-
-
 def split_nibbles(pairs: Tensor) -> Tensor:
     """[..., n] -> [..., 2n], in uint8"""
     return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)

@@ -45,7 +45,7 @@ def _is_biases(value: dict[Any, Any]) -> bool:
 
 
 def _is_tool_choice(value: Any) -> bool:
-    return value in tools.CHOICES or tools.chosen_name(value) is not None
+    return value in tools.CHOICES or tools.function_name(value) is not None
 
 
 # Maps each setting to its built-in value, its check, and the check's description for error messages.

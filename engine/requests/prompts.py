@@ -161,7 +161,7 @@ class RequestMaker:
         if self.tokenizer is None:
             raise InputError("This model has no tokenizer, so it cannot read text. Give prompt_token_ids.")
 
-        templated = not isinstance(prompt, str) or self.is_templated(style)
+        templated = self._is_chat(prompt, style)
         if templated:
             text = self.render(prompt, style)
         elif style.system_prompt is not None or style.chat_template_kwargs:

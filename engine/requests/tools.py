@@ -12,9 +12,9 @@ MOST_TOOLS = 1024
 NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 
 
-def chosen_name(choice: Any) -> str | None:
-    """Returns the function that a `tool_choice` names, if it has OpenAI's form for that."""
-    function = choice.get("function", choice) if isinstance(choice, dict) else None
+def function_name(value: Any) -> str | None:
+    """Returns the function that a tool or a `tool_choice` names, if it has OpenAI's form for that."""
+    function = value.get("function", value) if isinstance(value, dict) else None
     name = function.get("name") if isinstance(function, dict) else None
     return name if isinstance(name, str) else None
 
@@ -36,9 +36,9 @@ class Tools:
             raise InputError("tool_choice asks for a call, and there are no tools. Give some, or remove it.")
         if choice == "required":
             return cls(functions, True, not settings["parallel_tool_calls"])
-        if not (named := [each for each in functions if each["name"] == chosen_name(choice)]):
+        if not (named := [each for each in functions if each["name"] == function_name(choice)]):
             names = [each["name"] for each in functions]
-            raise InputError(f"tool_choice names {chosen_name(choice)!r:.80}, which is not one of {names!r:.200}.")
+            raise InputError(f"tool_choice names {function_name(choice)!r:.80}, which is not one of {names!r:.200}.")
         return cls(named[:1], True, True)
 
     @property
@@ -71,7 +71,6 @@ def _function(number: int, tool: Any) -> dict[str, Any]:
         from transformers.utils import get_json_schema
 
         tool = get_json_schema(tool)
-    function = tool.get("function", tool) if isinstance(tool, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+    if function_name(tool) is None:
         raise InputError(f'Tool {number} must be such as {{"type": "function", "function": {{"name": "search"}}}}.')
-    return function
+    return tool.get("function", tool)

@@ -6,7 +6,6 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -185,7 +184,7 @@ class Pipeline:
         if 0 < self._callers_gc_threshold < GC_THRESHOLD:  # 0 means that the caller has turned the collector off.
             gc.set_threshold(GC_THRESHOLD)
         self._engine = Engine(driver, method.lossless, self.rank.enter, self.guard)
-        self.maker = replace(maker, context=self.size.context)
+        maker.context = self.size.context
         # These outlive the driver, so that a run that has failed can still report.
         self.totals = driver.totals
         self.kernels = driver.target.backend.name

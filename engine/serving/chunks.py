@@ -14,7 +14,7 @@ class ChoiceStream:
         self._index, self._sequence, self._is_chat, self._echoed = index, sequence, is_chat, echoed
         self._reader, self._speller = sequence.reply_reader(), Speller(tokenizer)
         self._tokens = self._calls = 0  # how many have been sent
-        self._has_begun = self._has_ended = False
+        self._has_ended = False
 
     def take(self) -> dict[str, Any] | None:
         """Returns what the sequence has gained since the last call, if anything."""
@@ -26,17 +26,17 @@ class ChoiceStream:
         if self._is_chat:
             choice["delta"] = self._delta(self._reader.read(text, reason) if self._reader else Reply(text))
         else:
-            choice["text"] = text if self._has_begun else self._echoed + text
+            choice["text"] = text if self._tokens else self._echoed + text
         if sequence.logprobs is not None:
             spell = self._speller.chat if self._is_chat else self._speller.completion
             choice["logprobs"] = spell(sequence.logprobs[self._tokens :])
         choice["finish_reason"] = reason and finish_reason(reason, self._calls > 0)
-        self._tokens, self._has_begun, self._has_ended = sequence.generated, True, bool(reason)
+        self._tokens, self._has_ended = sequence.generated, bool(reason)
         return choice if any(each for name, each in choice.items() if name != "index") else None
 
     def _delta(self, reply: Reply) -> dict[str, Any]:
         calls = [{"index": index} | call for index, call in enumerate(reply.tool_calls, self._calls)]
         self._calls += len(calls)
         parts = {"content": reply.content, "reasoning": reply.reasoning, "tool_calls": calls}
-        start = {} if self._has_begun else {"role": "assistant", "content": ""}
+        start = {} if self._tokens else {"role": "assistant", "content": ""}
         return start | {name: part for name, part in parts.items() if part}

@@ -41,7 +41,7 @@ class GroupView(View):
         q, k, v = qkv.unflatten(1, (-1, spec.head_dim)).split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
         if layer.q_norm and layer.k_norm:
             q, k = layer.q_norm(q), layer.k_norm(k)
-        turned = self._turns[-1 if layer.window else 0]
+        turned = self._turns[layer.rotary]
         q, k = rotate(q, *turned) * spec.head_dim**-0.5, rotate(k, *turned)
         # [kv heads, groups, rows of a group (times the heads that share a kv head), dim]
         q, k, v = (
@@ -119,7 +119,7 @@ class Network(nn.Module):
         kv = replace(qkv, weight=qkv.weight[queries:], bias=None if qkv.bias is None else qkv.bias[queries:])
         k, v = kv(features[:, layer]).unflatten(1, (-1, spec.head_dim)).chunk(2, 1)
         k = frozen.layer.k_norm(k) if frozen.layer.k_norm else k
-        turned = self.turns(torch.arange(len(k), device=k.device))[-1 if frozen.layer.window else 0]
+        turned = self.turns(torch.arange(len(k), device=k.device))[frozen.layer.rotary]
         return rotate(k, *turned).transpose(0, 1), v.transpose(0, 1)
 
     def forward(self, texts: list[Text]) -> Tensor:

@@ -62,6 +62,11 @@ class AttentionLayer:
     k_norm: Norm | None
     sinks: Tensor | None = None  # [heads], in float32 or wider
 
+    @property
+    def rotary(self) -> int:
+        """The layer's index in `ModelSpec.rotaries`."""
+        return -1 if self.window else 0
+
 
 class View(ABC):
     """A packet's attention metadata, prepared once and shared by all the layers that use one KV cache."""

@@ -207,7 +207,7 @@ class NativeCache(Cache):
         """Returns the arguments of a layer's attention kernel that are the same for every packet."""
         if layer not in self._arguments:
             spec, norms = self.spec, (layer.q_norm, layer.k_norm)
-            frequencies, rotary_scale = self._rotaries[-1 if layer.window else 0]
+            frequencies, rotary_scale = self._rotaries[layer.rotary]
             self._arguments[layer] = (
                 self._avx2,
                 self._keys[layer.index].data_ptr(),

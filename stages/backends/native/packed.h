@@ -135,8 +135,7 @@ void multiply_packed(const PackedProduct& c, std::integer_sequence<int, R...>) {
   const long tiles = (rows + kMostPackedRows - 1) / kMostPackedRows, together = panels_for(rows / tiles);
   const long block = std::min(tiles, std::max(3L, kBlockFloats / inputs / kMostPackedRows));  // in tiles
   const long gap = c.panels / together, tile_size = kMostPackedRows * size;
-  if ((long)scratch.size() < block * tile_size) scratch.resize(block * tile_size);
-  float* arranged = scratch.data();
+  float* arranged = at_least(scratch, block * tile_size);
   auto top = [&](long tile) { return rows * tile / tiles; };
   for (long first = 0; first < tiles; first += block) {
     const long last = std::min(tiles, first + block);

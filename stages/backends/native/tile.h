@@ -119,8 +119,3 @@ inline void normalise(const float* x, const float* weight, float eps, int size, 
   const float scale = 1 / std::sqrt(sum / size + eps);
   for (i = 0; i < size; ++i) to[i] = x[i] * scale * weight[i];
 }
-
-inline float* at_least(std::vector<float>& scratch, long size) {
-  if ((long)scratch.size() < size) scratch.resize(size);
-  return scratch.data();
-}

@@ -16,3 +16,8 @@ inline Vec load(const void* from) {
   return v;
 }
 inline void store(Vec v, float* to) { std::memcpy(to, &v, sizeof v); }
+
+inline float* at_least(std::vector<float>& scratch, long size) {
+  if ((long)scratch.size() < size) scratch.resize(size);
+  return scratch.data();
+}

@@ -135,7 +135,7 @@ class PagedView(View):
         qk, v = qkv.view(len(qkv), heads + 2 * kv_heads, -1).split([heads + kv_heads, kv_heads], 1)
         if layer.q_norm and layer.k_norm:
             qk = torch.cat([layer.q_norm(qk[:, :heads]), layer.k_norm(qk[:, heads:])], 1)
-        q, k = rotate(qk, *self._turns[-1 if layer.window else 0]).split([heads, kv_heads], 1)
+        q, k = rotate(qk, *self._turns[layer.rotary]).split([heads, kv_heads], 1)
         keys, values = self.cache.layers[layer.index]
         keys.index_copy_(0, self._slots, k)
         values.index_copy_(0, self._slots, v)

@@ -129,7 +129,7 @@ class TritonView(View):
         q = qkv.new_empty(len(qkv), spec.heads * spec.head_dim)
         each = per_program(padded, 1024)
         gains = (layer.q_norm.weight, layer.k_norm.weight) if layer.q_norm and layer.k_norm else (None, None)
-        tensors = self._data, qkv, self._turns[-1 if layer.window else 0], *gains, q, *cache.layers[layer.index]
+        tensors = self._data, qkv, self._turns[layer.rotary], *gains, q, *cache.layers[layer.index]
         fixed = spec.heads, spec.kv_heads, spec.head_dim, padded, len(spec.rotary_frequencies), each
         grid = (triton.cdiv(len(qkv) * (spec.heads + spec.kv_heads), each),)
         cache.card.launch(rotate_and_store, grid, *tensors, spec.eps, *fixed)
