@@ -1,14 +1,17 @@
 """Writes short arithmetic word problems with their answers: the bundled arbitrator's, and others held out.
 
-python -m spd.engine.training.problems train.jsonl held-out.jsonl
+python -m spd.engine.training.problems train.jsonl held-out.jsonl [unseen.jsonl]
+
+The third file's problems come from templates that the first has none of.
 """
 
 import json
 import random
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
-COUNTS = (1000, 300)
+COUNTS, UNSEEN = (1000, 300), 200
 NAMES = ("Mia", "Tom", "Ann", "Raj", "Lee", "Sam", "Eva", "Omar")
 THINGS = ("eggs", "coins", "nuts", "pens", "cards", "books", "shells", "apples")
 HOLDERS = ("box", "bag", "jar", "crate")
@@ -28,20 +31,40 @@ def problem(choose: random.Random) -> tuple[str, int]:
     )
 
 
-def main(*paths: str) -> None:
+def unseen_problem(choose: random.Random) -> tuple[str, int]:
+    """Other wordings of the same operations, and then a division and two steps."""
+    name, things = choose.choice(NAMES), choose.choice(THINGS)
+    large, other, small = choose.randint(12, 60), choose.randint(12, 99), choose.randint(2, 9)
+    return choose.choice(
+        [
+            (f"A ticket costs ${large}. What do {small} tickets cost?", large * small),
+            (f"A bus drives {large} km before lunch and {other} km after it. How far does it drive?", large + other),
+            (f"A book has {large + other} pages, and {name} has read {large}. How many pages remain?", other),
+            (f"{small} friends share {large * small} {things} equally. How many does each get?", large),
+            (f"{name} saves ${small} a day for {large} days, then spends $10. How much is left?", small * large - 10),
+        ]
+    )
+
+
+def distinct_lines(make: Callable[[random.Random], tuple[str, int]], count: int) -> list[str]:
     choose, problems = random.Random(0), dict[str, int]()
-    while len(problems) < sum(COUNTS):  # no problem is in both files
-        problems.update([problem(choose)])
-    lines = [
+    while len(problems) < count:
+        problems.update([make(choose)])
+    return [
         json.dumps({"prompt": prompt, "system_prompt": "Be brief.", "max_tokens": 64, "answer": answer}) + "\n"
         for prompt, answer in problems.items()
     ]
-    for path, part in zip(paths, (lines[: COUNTS[0]], lines[COUNTS[0] :]), strict=True):
+
+
+def main(*paths: str) -> None:
+    lines = distinct_lines(problem, sum(COUNTS))
+    parts = lines[: COUNTS[0]], lines[COUNTS[0] :], distinct_lines(unseen_problem, UNSEEN)
+    for path, part in zip(paths, parts, strict=False):
         with Path(path).open("x") as file:
             file.writelines(part)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3:
+    if len(sys.argv) not in (3, 4):
         sys.exit(__doc__)
     main(*sys.argv[1:])
