@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from spd.configs.schema import DEFAULT_MODEL, SamplingParams
 from spd.engine.llm import LLM
 from spd.engine.requests.prompts import Style, request_maker
-from spd.engine.training.topics import OPENINGS, question_start
+from spd.engine.training.topics import random_topic, topic_start
 from spd.speculation.drafter import MOST_GUESSES, Drafter
 from spd.speculation.lookup.confidence import PRIOR, Confidence, Evidence
 from spd.speculation.lookup.drafter import LookupDrafter
@@ -62,11 +62,11 @@ def main() -> None:
     source = Source.of_model(DEFAULT_MODEL)
     spec = describe_model(source.read_json("config.json"))
     maker, method = request_maker(source, spec), Witnessing("auto", head=bundled_head(source, spec))
-    openings = random.Random(0).choices(OPENINGS, k=96)
+    topics = [random_topic(random.Random(f"prior/{number}"), maker) for number in range(96)]
     with LLM(stages=2, speculation="none") as llm:
-        starts = [question_start(maker, opening, Style()) for opening in openings]
-        rests = llm.generate(starts, SamplingParams(temperature=1.0, top_k=50, seed=1, max_tokens=112))
-    questions = [opening + rest.text or "Hello" for opening, rest in zip(openings, rests, strict=True)]
+        starts = [topic_start(maker, topic, Style()) for topic in topics]
+        rests = llm.generate(starts, [SamplingParams(1.0, 50, seed=1, max_tokens=t.most_tokens) for t in topics])
+    questions = [topic.question(rest.text) for topic, rest in zip(topics, rests, strict=True)]
     temperatures = TEMPERATURES * (len(questions) // len(TEMPERATURES))
     with LLM(stages=2, speculation=method, max_batch=12) as llm:
         llm.generate(

@@ -1,26 +1,45 @@
-"""Opening words from which a chat model invents its own training questions. An empty opening allows any question."""
+"""What a chat model invents its own training questions from: an opening that it continues, and a frame around that."""
+
+import random
+from collections.abc import Callable
+from typing import NamedTuple
 
 from spd.engine.requests.prompts import RequestMaker, Style
 
 MARKER = "\x00"  # stands for the user's words, to find what a chat template puts before them
+# In an opening, this stands for a random word of the model's vocabulary. Left to itself, a model asks about few things.
+WORD = "<word>"
 OPENINGS = (
-    *[""] * 8,
+    *[""] * 4,  # An empty opening allows any question.
     # writing and conversation
     "Write a",
-    "Write a short story",
+    "Write a short story about<word>",
+    "Write a poem about<word>",
+    "Write a long, detailed article on<word>",
     "Draft an email",
+    "Draft a letter about<word>",
     "Imagine",
     "Pretend you are",
-    "Rewrite this text:",
-    "Summarize the following passage:",
+    "You are an expert on<word>",
+    "I need advice about<word>",
     "Give me a list of",
+    "Make a plan for<word>",
     # knowledge and reasoning
-    "Explain",
-    "Describe",
+    "Explain<word>",
+    "Describe<word>",
+    "Discuss the role of<word>",
+    "What is<word>",
     "What are",
-    "How does",
+    "How does<word>",
+    "How can I",
     "Why",
-    "Compare",
+    "Compare<word>",
+    "Here is a puzzle.",
+    # short questions
+    "Who",
+    "When did",
+    "Where is",
+    "Which<word>",
     # arithmetic
     "A shop sells",
     "A farmer has",
@@ -29,6 +48,8 @@ OPENINGS = (
     "Tom earns $",
     "Each week,",
     "A train travels",
+    "A school has 24",
+    "Ben has twice as many",
     "If",
     "Solve",
     "Find the",
@@ -36,15 +57,54 @@ OPENINGS = (
     "Write a Python function",
     "Write a Python function that takes a list of",
     "Write a function that, given a string,",
+    "Write a function to<word>",
     "Implement this function:\n\ndef",
     "Finish this function:\n\n```python\ndef",
     "Fill in the body.\n\nfrom typing import List\n\ndef",
     "Fix the bug in this code:\n\n```",
     "Write a program",
 )
+# A passage is written outside the chat, and then given to the model in a frame.
+PASSAGE_OPENINGS = ("The<word>", "A recent study of<word>", "In 1984, the<word>", "Last week, I<word>", "Many<word>")
+PASSAGE_FRAMES = (
+    "Summarize the following passage:\n\n{}",
+    "{}\n\nGive a short summary of this text.",
+    "Rewrite this text so that it is easier to read:\n\n{}",
+    "Read the text, and list its main facts.\n\n{}",
+    "Context: {}\n\nUsing only the context, say what it is about, and why that matters.",
+    "Extract the names, places and numbers from this text, as JSON:\n\n{}",
+)
+SENTENCE_FRAMES = ("Translate into French: {}", "Translate this to German:\n\n{}", "Say this in Spanish: {}")
 
 
-def question_start(maker: RequestMaker, opening: str, style: Style) -> list[int]:
-    """Returns the tokens of a chat that ends inside the user's turn, after `opening`, for the model to continue."""
+class Topic(NamedTuple):
+    opening: str
+    most_tokens: int  # How far the model may continue the opening.
+    frame: str | None = None  # If this is set, the opening starts a plain text, and not a user's turn.
+
+    def question(self, continuation: str) -> str:
+        return (self.frame or "{}").format(self.opening + continuation) or "Hello"
+
+
+def random_topic(choose: random.Random, maker: RequestMaker) -> Topic:
+    questions = [Topic(opening, 112) for opening in OPENINGS]
+    passages = [Topic(choose.choice(PASSAGE_OPENINGS), 176, frame) for frame in PASSAGE_FRAMES]
+    sentences = [Topic(choose.choice(PASSAGE_OPENINGS), 32, frame) for frame in SENTENCE_FRAMES]
+    topic = choose.choice(questions + passages + sentences)
     assert maker.tokenizer
-    return maker.tokenizer.encode(maker.render(MARKER, style).partition(MARKER)[0] + opening, templated=True)
+    word = _random_word(choose, maker.tokenizer.decode, maker.vocab_size)
+    return topic._replace(opening=topic.opening.replace(WORD, word))
+
+
+def _random_word(choose: random.Random, decode: Callable[[list[int]], str], vocab_size: int) -> str:
+    """Returns a word with its leading space, or the start of one. A vocabulary that has few words may give none."""
+    # The lower ids are the commoner tokens.
+    texts = (decode([choose.randrange(min(vocab_size, 20_000))]) for _ in range(32))
+    return next((text for text in texts if len(text) > 5 and text[0] == " " and text[1:].isalpha()), "")
+
+
+def topic_start(maker: RequestMaker, topic: Topic, style: Style) -> list[int]:
+    """Returns the tokens for the model to continue. For a question, they are a chat that ends in the user's turn."""
+    assert maker.tokenizer
+    before = "" if topic.frame else maker.render(MARKER, style).partition(MARKER)[0]
+    return maker.tokenizer.encode(before + topic.opening, templated=not topic.frame)

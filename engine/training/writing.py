@@ -15,14 +15,13 @@ from spd.engine.jobs.reader import JobFile
 from spd.engine.requests.prompts import Prompt, RequestMaker, Style
 from spd.engine.requests.request import Request
 from spd.engine.runtime.pipeline import Pipeline
-from spd.engine.training.topics import OPENINGS, question_start
+from spd.engine.training.topics import Topic, random_topic, topic_start
 from spd.speculation.drafter import Drafter
 from spd.speculation.method import DriverContext, Method
 from spd.speculation.training.corpus import Corpus, Example, Recorder
 from spd.stages.errors import InputError
 from spd.stages.progress import Progress
 
-QUESTION_TOKENS = 112
 SHARD_TOKENS = 16_384
 
 
@@ -96,15 +95,18 @@ class Writer:
         settings = self._maker.settings(number, {"seed": self._settings.seed}, settings)
         return self._maker.make(number, prompt, settings, Style())
 
+    def _topic(self, number: int) -> Topic:
+        return random_topic(random.Random(f"{self._settings.seed}/{number}"), self._maker)
+
     def _invent(self, number: int) -> Request:
-        choose, tokenizer = random.Random(f"{self._settings.seed}/{number}"), self._maker.tokenizer
-        opening = choose.choice(OPENINGS)
-        if tokenizer is None:
+        if self._maker.tokenizer is None:
+            choose = random.Random(f"{self._settings.seed}/{number}")
             return self._answer(Task(number, [choose.randrange(self._maker.vocab_size) for _ in range(4)]))
-        if not tokenizer.has_chat_template:
-            return self._answer(Task(number, self._maker.encode(opening or "The", Style()), None), temperature=1.0)
-        prompt = question_start(self._maker, opening, self._style)
-        length = max(1, min(QUESTION_TOKENS, self._maker.context // 4))
+        topic = self._topic(number)
+        if not self._maker.tokenizer.has_chat_template:
+            return self._answer(Task(number, self._maker.encode(topic.opening or "The", Style())), temperature=1.0)
+        prompt = topic_start(self._maker, topic, self._style)
+        length = max(1, min(topic.most_tokens, self._maker.context // 4))
         return self._request(number, prompt, temperature=1.0, top_k=50, max_tokens=length)
 
     def _answer(self, task: Task, temperature: float | None = None) -> Request:
@@ -130,8 +132,7 @@ class Writer:
         return gained
 
     def _ask(self, invented: Request) -> None:
-        opening = random.Random(f"{self._settings.seed}/{invented.id}").choice(OPENINGS)
-        tokens = self._maker.encode(opening + invented.result().text or "Hello", self._style)
+        tokens = self._maker.encode(self._topic(invented.id).question(invented.result().text), self._style)
         self._questions.append(Task(invented.id, tokens[: self._maker.context - 1]))
 
 
