@@ -67,6 +67,8 @@ class SpeculationConfig:
     confidence: float | None = None
     calibrate: bool | None = None
     threshold: float | None = None
+    learn: str | None = None
+    learn_share: float | None = None
 
 
 @dataclass

@@ -64,6 +64,8 @@ class LLM:
         prefix: bool = True,
         quantization: str | None = None,
         adapter: str | PathLike[str] | None = None,
+        learn: str | PathLike[str] | None = None,
+        learn_share: float | None = None,
     ) -> None:
         method = (lambda _: speculation) if isinstance(speculation, Method) else None
         config = Config(
@@ -96,6 +98,8 @@ class LLM:
                 confidence=confidence,
                 calibrate=calibrate,
                 threshold=threshold,
+                learn=None if learn is None else str(learn),
+                learn_share=learn_share,
             ),
             cache=CacheConfig(memory_fraction, cache_tokens, prefix),
         )

@@ -5,8 +5,8 @@ New code uses `speculation/method.py`.
 
 from typing import cast
 
+from spd.speculation.auto.method import AutoMethod
 from spd.speculation.drafter import Arbiter, Drafter
-from spd.speculation.lookup.method import AutoMethod
 from spd.speculation.method import DriverContext
 from spd.speculation.policies.base import Policy
 from spd.speculation.policies.overruling import Overruling

@@ -38,6 +38,7 @@ PATH_KEYS = (
     "tokenizer",
     "adapter",
     "speculation.head",
+    "speculation.learn",
     "speculation.model",
 )
 FLAGS_WITH_VALUE = (

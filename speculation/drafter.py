@@ -1,9 +1,10 @@
-"""The four roles that a method's objects can play. Policies call them.
+"""The five roles that a method's objects can play. Policies call them.
 
 - A `Drafter` guesses what follows any node of a tree.
 - A `BlockDrafter` writes a whole chain of drafts that follows a root.
 - An `ExtraRowSource` runs extra rows through the driver's stage, together with a packet's rows.
 - An `Arbiter` decides whether to keep a draft although the target chose another token.
+- A `Learner` improves a drafter between ticks.
 """
 
 from abc import ABC, abstractmethod
@@ -22,6 +23,15 @@ MOST_GUESSES = 8  # The built-in drafters make at most this many guesses after o
 Wanted = Sequence[tuple[Tree, Node]]
 
 
+class Learner(ABC):
+    @abstractmethod
+    def spend(self, job_seconds: float) -> None:
+        """Called before each tick, with the time of all ticks so far, its own included. It works for its share."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
 class Drafter:
     """Guesses draft tokens. This base class never guesses.
 
@@ -34,6 +44,7 @@ class Drafter:
     taps: Sequence[int] = ()
     keeps_features = True  # If False, `observe` is done with its tensor when it returns, which may save a copy.
     ranked = 0  # `learn` receives this many of the target's most likely tokens.
+    learner: Learner | None = None  # A drafter that has one receives every row, even while drafting is paused.
 
     def guesses(self, tree: Tree, node: Node) -> list[Guess]:
         """Returns the tokens that may follow `node`, best first. It must not use the device: `evaluate` does that."""
@@ -72,6 +83,10 @@ class Drafter:
 
     def require_hit_rate(self, rate: float) -> None:
         """Says how often the first guess of a pass must be right, if the pass is to be worth its measured time."""
+
+    def alone(self) -> "Drafter":
+        """Returns the drafter that uses the device, without any other source of guesses that is merged with it."""
+        return self
 
 
 class Draft(NamedTuple):

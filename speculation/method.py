@@ -102,9 +102,18 @@ class Method:
         width = "tuned" if self.tuned else self.width
         return {"method": self.name, "head": None, "width": width, "passes": self.passes, "rule": self.rule}
 
+    def figures(self) -> dict[str, Any]:
+        """Returns fields of its own for the run's report."""
+        return {}
+
     def lossy_settings(self) -> dict[str, Any]:
         """Returns the settings that make the output differ from the target's. They go into a job's fingerprint."""
         return {}
+
+    @property
+    def unproven_drafter(self) -> str | None:
+        """Names a drafter whose files do not prove that it fits the target. It is tried on a short text at load."""
+        return None
 
     @property
     def lossless(self) -> bool:

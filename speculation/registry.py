@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from spd.speculation.method import Method, MethodSetup
 
 METHODS = {
-    "auto": "spd.speculation.lookup.method:AutoMethod",
+    "auto": "spd.speculation.auto.method:AutoMethod",
     "none": "spd.speculation.method:Method",
     "spd": "spd.speculation.spd.method:SpdMethod",
     "lookup": "spd.speculation.lookup.method:LookupMethod",
@@ -22,6 +22,8 @@ METHODS = {
     "minedraft": "spd.speculation.minedraft.method:MineDraftMethod",
     "flexdraft": "spd.speculation.flexdraft.method:FlexMethod",
     "cospec": "spd.speculation.cospec.method:CoSpecMethod",
+    "eagle": "spd.speculation.eagle.method:EagleMethod",
+    "mtp": "spd.speculation.mtp.method:MtpMethod",
 }
 
 

@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from spd.speculation.training.files import write_whole
 from spd.stages.errors import InputError
 from spd.stages.loading.source import Source
 from spd.stages.loading.weights import Checkpoint
@@ -62,18 +63,18 @@ class Format(Generic[C]):
     """The on-disk format of one method's weights. A `path` names the weights file; the config is in the same folder."""
 
     name: str
-    version: int
+    version: int  # The newest. All earlier ones are read too.
     config_type: type[C]
     noun: str  # What error messages call these weights.
     method: str
     bundled: Path  # This folder has one subfolder for each set of bundled weights.
 
-    def save(self, folder: Path, config: C, tensors: dict[str, Tensor]) -> None:
+    def save(self, folder: Path, config: C, tensors: dict[str, Tensor], version: int | None = None) -> None:
         """Writes the config last, so that a folder that has a config is complete."""
         folder.mkdir(parents=True, exist_ok=True)
-        save_file(tensors, folder / WEIGHTS_FILE)
-        raw = {"format": self.name, "version": self.version} | asdict(config)
-        (folder / CONFIG_FILE).write_text(json.dumps(raw, indent=2) + "\n")
+        write_whole(folder / WEIGHTS_FILE, lambda partial: save_file(tensors, partial))
+        raw = {"format": self.name, "version": version or self.version} | asdict(config)
+        write_whole(folder / CONFIG_FILE, lambda partial: partial.write_text(json.dumps(raw, indent=2) + "\n"))
 
     def read_config(self, path: Path) -> C:
         raw = Source(str(path.parent)).read_json(CONFIG_FILE)
@@ -81,8 +82,10 @@ class Format(Generic[C]):
             raise InputError(
                 f"{path.parent} is not {self.noun}. Give the folder that task=train speculation={self.method} wrote."
             )
-        if (version := raw.pop("version", None)) != self.version:
-            raise InputError(f"{path.parent} has format version {version}, and we read {self.version}. Upgrade spd.")
+        if (version := raw.pop("version", None)) not in range(1, self.version + 1):
+            raise InputError(
+                f"{path.parent} has format version {version}, and we read up to {self.version}. Upgrade spd."
+            )
         return self.config_type(**raw)
 
     def read(self, path: Path, required: str) -> tuple[C, dict[str, Tensor]]:
@@ -132,11 +135,20 @@ def locate(name: str) -> Path:
     return path.with_name(WEIGHTS_FILE) if path.suffix == ".json" else path
 
 
+def hub_or_folder(name: str) -> Source | None:
+    """Returns the folder or the hub repository that `name` is, or None if it names a single file."""
+    if (path := Path(name).expanduser()).exists():
+        return Source(str(path)) if path.is_dir() else None
+    source, _ = _on_hub(name)
+    return source if name.count("/") == 1 else None
+
+
 def needs_download(name: str) -> bool:
     if Path(name).expanduser().exists():
         return False
     source, filename = _on_hub(name)
-    return not source.has_cached(filename)
+    published = ("model.safetensors", "pytorch_model.bin") if hub_or_folder(name) else ()
+    return not any(map(source.has_cached, (filename, *published)))
 
 
 def _on_hub(name: str) -> tuple[Source, str]:

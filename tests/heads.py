@@ -18,13 +18,15 @@ from spd.stages.loading.weights import Checkpoint
 from tests import models
 
 
-def random_head(model, folder, anchors, layers=1, window=512, vocabulary=None):
+def random_head(model, folder, anchors, layers=1, window=512, vocabulary=None, copies=False):
     """Saves it, and returns the network that training would hold."""
     source = Source.of_model(model)
     spec = describe_model(source.read_json("config.json"))
     config = HeadConfig(model, target_shape(spec), anchors, layers, 48, target_digest(source, spec), window=window)
     torch.manual_seed(0)
-    network = Network(config, spec, torch.rand(spec.hidden_size) * 3)
+    network = Network(config, spec, torch.rand(spec.hidden_size) * 3, copies)
+    for name in ("copy_gate", "copy_biases") if copies else ():
+        getattr(network, name).data.normal_(0, 0.2)
     tensors = {name: x.contiguous() for name, x in network.export().items()}
     StoredHead("", config, tensors, torch.arange(vocabulary or spec.vocab_size)).save(folder)
     return network
@@ -72,11 +74,16 @@ def spy_on_logits(llm):
     drafter, seen = llm.pipeline.driver.drafter, []
     drafter = drafter.head if isinstance(drafter, MergingDrafter) else drafter
     evaluate, run, outputs = drafter.evaluate, drafter.ranker.queue, []
-    drafter.ranker.queue = lambda levels, *others: outputs.append(levels[0].clone()) or run(levels, *others)
+
+    def queue(levels, picks, *others):
+        outputs.append(drafter.head.logits(levels[0, : len(picks)].clone(), torch.tensor([pick[3] for pick in picks])))
+        run(levels, picks, *others)
+
+    drafter.ranker.queue = queue
 
     def spy(trees, wanted, readback):
         evaluate(trees, wanted, readback)
-        for (tree, node), logits in zip(wanted, drafter.head.lm_head(outputs.pop()) if wanted else (), strict=False):
+        for (tree, node), logits in zip(wanted, outputs.pop() if wanted else (), strict=False):
             path = tree.path(node)
             view = [drafter._types[each.row] for each in [*reversed(path), tree.root]]
             seen.append((tree.tokens + [each.token for each in path], view, logits))

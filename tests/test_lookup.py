@@ -8,6 +8,7 @@ import torch
 
 from spd import SamplingParams
 from spd.speculation.lookup import drafter as lookup
+from spd.speculation.lookup import templates
 from spd.speculation.lookup.confidence import Confidence
 from spd.speculation.lookup.matches import KEPT, LONGEST, TextIndex
 from spd.speculation.lookup.ngrams import NgramCache
@@ -51,6 +52,36 @@ def test_habits_average_what_the_target_ranked():
     assert habits.recall([4]) == []
 
 
+def test_slots_are_what_recent_prompts_lack():
+    finder = templates.SlotFinder()
+    assert finder.find([1, 2, 50, 3]) == {}
+    first, second = finder.find([1, 2, 60, 61, 3]), finder.find([1, 2, 70, 3])
+    assert list(first) == [60, 61] and first[60].symbol == second[70].symbol != first[61].symbol
+    assert templates.outline([9, 60, 61, 9, 60, 61], first) == templates.outline([9, 70, 9, 70], second)
+    assert templates.outline([9, 60], first) != templates.outline([9, 70], second)  # One slot goes on.
+    assert [templates.filled(symbol, second) for symbol in (9, first[60].symbol, first[61].symbol)] == [9, 70, None]
+    assert finder.find(range(100, 101 + templates.MOST_SLOT_TOKENS)) == {}
+    for _ in range(templates.RECENT_PROMPTS):
+        finder.find([7])
+    assert list(finder.find([7, 1])) == [1]
+
+
+@pytest.mark.parametrize("kind", [lookup.LookupDrafter, lookup.NativeLookupDrafter])
+def test_a_line_fills_an_earlier_answer_with_its_own_slots(kind):
+    """No slot token is ever seen twice, and the answers put other words around them than the prompts do."""
+    drafter, fresh = kind(), iter(range(100, 10_000))
+    for line in range(40):
+        name, town = [next(fresh) for _ in range(1 + line % 3)], next(fresh)
+        tree = Tree([1, 2, *name, 3, 4, town, 5], Sampler(), SpareSlots(range(0)), 16, 1)
+        guessed, answer = [], [10, 11, town, 12, 13, *name, 14, 15, town, 16]
+        for token in answer:
+            guessed += [guess.token for guess in drafter.guesses(tree, tree.root)[:1]]
+            drafter.learn(tree, token, [Guess(token, 0.9)])
+            tree.commit(token)
+        drafter.release(tree)
+    assert guessed == answer
+
+
 def test_confidence_becomes_calibrated():
     confidence, choose, evidence = Confidence({}), random.Random(0), {1: ["strong"], 2: ["weak"]}
     for token in choose.choices([1, 2, 3], [0.7, 0.1, 0.2], k=4000):
@@ -74,17 +105,19 @@ def test_the_native_lookup_guesses_and_learns_as_the_reference_does(temperature,
             total = sum(chances) + choose.random() ** 4
             return [Guess(t, p / total) for t, p in zip(choose.sample(range(vocabulary), 5), chances, strict=False)]
 
-        for length in (1, 50):
+        for length in (1, 50, 4, 4):
             tokens = choose.choices(range(vocabulary), k=length)
             tree = Tree(tokens, Sampler(key=-length, temperature=temperature), SpareSlots(range(0)), 16, 1)
-            for _ in range(150):
+            for _ in range(100):
                 node = tree.root
                 for _ in range(choose.choice([0, 1, 2, 3, 40])):
                     node.head_guesses = choose.choice([None, [], some_guesses(5)])
                     seen.append(guesses := drafter.guesses(tree, node))
                     node = tree.add(node, guesses[0].token if guesses else 0)
-                token = choose.choice([choose.randrange(vocabulary), *list(tree.root.children) * 3])
-                drafter.learn(tree, token, some_guesses(5))
+                best = [Guess(choose.choice(tokens[:4]), 0.3), *some_guesses(4)]  # A prompt's token may be a slot's.
+                best = best[best[0].token in dict(best[1:]) :]
+                token = choose.choice([choose.randrange(vocabulary), best[0].token, *list(tree.root.children) * 3])
+                drafter.learn(tree, token, best)
                 tree.commit(token)
                 tree.drop_drafts()
             drafter.release(tree)

@@ -1,6 +1,7 @@
 """Training sees what decoding sees, learns something, resumes, and shares its work among ranks."""
 
 import json
+import random
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -13,9 +14,11 @@ from spd import InputError, SamplingParams
 from spd.configs.schema import Config, PipelineConfig, SpeculationConfig, TrainConfig
 from spd.engine.tasks import train as training
 from spd.engine.training import distillation
-from spd.speculation.spd import network
+from spd.speculation.sampling import Sampler
+from spd.speculation.spd import copying, network
 from spd.speculation.training.corpus import Corpus
-from spd.speculation.training.fitting import Fitting
+from spd.speculation.training.fitting import Fitting, Teacher
+from spd.speculation.tree import SpareSlots, Tree, path_tokens
 from tests import models
 from tests.drafters import local
 from tests.heads import random_head, reference_features, spy_on_logits
@@ -28,16 +31,35 @@ QUICK = TrainConfig(tokens=500, answer_tokens=24, epochs=2, batch_tokens=100)
 def test_training_and_decoding_give_the_same_logits(llama, tmp_path, monkeypatch, layers, stages, width):
     monkeypatch.setattr(network, "QUERY_CHUNK", 7)
     anchors = [0, 1, 2, 4, 5]
-    trained = random_head(llama, tmp_path, anchors, layers, window=12).double()
+    trained = random_head(llama, tmp_path, anchors, layers, window=12, copies=layers > 1).double()
     with local(llama, stages, "spd", head=tmp_path, width=width, max_rows=8) as llm:
         seen = spy_on_logits(llm)
         llm.generate([models.random_prompt(20), [3]], SamplingParams(max_tokens=8))
+        llm.generate([[*range(96)]], SamplingParams(max_tokens=4))  # Every token has a hint.
     assert len({tuple(view) for _, view, _ in seen}) >= stages
     for tokens, view, logits in seen[:: 1 + len(seen) // 40]:
-        expected = (
-            trained(reference_features(llama, tokens, anchors), 1, view) @ models.reference(llama).lm_head.weight.T
-        )
+        teacher = Teacher(torch.arange(96), models.reference(llama).lm_head.weight, torch.ones(32))
+        outputs = trained(reference_features(llama, tokens, anchors), 1, view)
+        expected = trained.logits(outputs, teacher, copying.hints_along(tokens, len(view) - 1)[-1:])
         torch.testing.assert_close(logits, expected[0], atol=1e-4, rtol=0)
+
+
+def test_hints_name_what_followed_the_longest_match():
+    hints = copying.hints_along([5, 6, 7, 5, 6, 8, 6, 5, 6], 0).tolist()
+    tokens, kinds = zip(*(divmod(hint, copying.KINDS) for hint in hints), strict=True)
+    assert tokens == (0, 0, 0, 6, 7, 0, 8, 6, 8) and kinds == (0, 0, 0, 2, 5, 0, 1, 3, 4)
+
+
+def test_native_hints_equal_the_reference():
+    choose, tree, hints = random.Random(0), Tree([0], Sampler(), SpareSlots(range(0)), 16, 1), copying.Hints()
+    for _ in range(150):
+        node = tree.root
+        for token in tree.tokens[choose.randrange(len(tree.tokens)) :][: choose.choice([0, 1, 3, 40])]:
+            node = tree.add(node, token)
+        drafts = path_tokens(node)
+        assert hints.after(tree, node) == copying.hints_along(tree.tokens + drafts, len(drafts))[-1]
+        tree.commit(choose.randrange(6))
+        tree.drop_drafts()
 
 
 def train(model, output, settings=QUICK, stages=2, **others):
@@ -122,11 +144,25 @@ def test_two_ranks_under_torchrun_learn_what_one_does(llama, tmp_path):
     torch.testing.assert_close(load_file(tmp_path / "head.safetensors"), alone, atol=0.01, rtol=0.01)
 
 
-def test_a_head_of_format_1_still_drafts():
+def test_a_training_goes_on_from_a_head(tmp_path):
+    samples, settings = Path(__file__).parent / "samples", replace(QUICK, learning_rate=1e-4)
+    model, start = str(samples / "model"), SpeculationConfig("spd", str(samples / "head-v1"))
+    before, after = load_file(samples / "head-v1/head.safetensors"), train(model, tmp_path, settings, speculation=start)
+    assert after.keys() - before.keys() == {"copy_gate.weight", "copy_biases"}
+    for name in before.keys() - {"token_ids"}:
+        torch.testing.assert_close(after[name], before[name], atol=0.01, rtol=0.01)
+    with pytest.raises(InputError, match=r"train\.layers is set by the head"):
+        train(model, tmp_path, replace(settings, layers=2), speculation=start)
+    with pytest.raises(InputError, match="would overwrite"):
+        train(model, tmp_path, settings, speculation=SpeculationConfig("spd", str(tmp_path)))
+
+
+@pytest.mark.parametrize("head", ["head-v1", "head-v2"])
+def test_a_head_of_each_format_still_drafts(head):
     samples = Path(__file__).parent / "samples"
-    with local(samples / "model", 2, "spd", head=samples / "head-v1", width=1) as llm:
+    with local(samples / "model", 2, "spd", head=samples / head, width=1) as llm:
         (result,) = llm.generate([[1, 2, 3]], SamplingParams(max_tokens=40))
-    assert result.stats == json.loads((samples / "head-v1.stats.json").read_text())
+    assert result.stats == json.loads((samples / f"{head}.stats.json").read_text())
     assert result.stats["accepted"] > 10
 
 
@@ -150,3 +186,4 @@ def test_a_training_folder_of_format_1_still_resumes(tmp_path, monkeypatch):
     settings = TrainConfig(tokens=48, answer_tokens=24, batch_tokens=20, epochs=2.0, vocabulary=16)
     assert len(train(str(samples / "model"), folder, settings)["token_ids"]) == 16
     assert len(list(folder.glob("work/shard-*"))) == 1
+    assert json.loads((folder / "config.json").read_text())["version"] == 1

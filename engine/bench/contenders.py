@@ -20,12 +20,14 @@ from spd.engine.runtime.pipeline import Pipeline
 from spd.speculation.draft.method import WIDTH, draft_fields
 from spd.speculation.method import MethodMaker
 from spd.speculation.registry import METHODS, method_class
+from spd.speculation.spd.method import SpdMethod
 from spd.stages.errors import InputError
 from spd.stages.loading.quantising import PACKINGS
 from spd.stages.spec import ModelSpec
 
 # READS lists the `speculation` settings that each spd contender reads. OPTIONS lists every contender's options.
 READS = {name: ("width", *method_class(name).reads) for name in METHODS} | {"none": (), "chain": ("width",)}
+READS["auto"] = ("width", *SpdMethod.reads)  # A head that learnt would know the prompts by the second round.
 READS |= dict.fromkeys(("lockstep", "random"), ("width", "model"))
 SHARED = ("stages", "dedicated_head", "max_batch", "threads", "target", "prefix", "quantization")
 OPTIONS = {name: (*SHARED, *keys) for name, keys in READS.items()}
@@ -101,8 +103,10 @@ class Contender:
     def config(self, given: Config) -> Config:
         """Returns an spd contender's config: the benchmark's settings that its method reads, then its own options."""
         options, layout = self.options, given.pipeline
+        if given.speculation.learn is not None or given.speculation.learn_share is not None:
+            raise InputError("task=bench does not learn. Run a job first, and give its folder as speculation.head=.")
         settings = {key: options.get(key, getattr(given.speculation, key)) for key in READS[self.method]}
-        if "head" not in options and given.speculation.method in {"flexdraft", "cospec"} - {self.method}:
+        if "head" not in options and given.speculation.method in {"flexdraft", "cospec", "eagle"} - {self.method}:
             settings.pop("head", None)  # those weights suit no other method
         if "stages" in options:
             layout = replace(layout, stages=options["stages"], layers=None)

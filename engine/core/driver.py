@@ -58,7 +58,7 @@ class Driver:
         self.chooser = TokenChooser(
             target.backend, self.final, target.lm_head, target.spec.vocab_size, most_rows, best=best, checked=True
         )
-        self.ticks = 0
+        self.ticks, self._busy_seconds = 0, 0.0
         # During a tick, entry i is the packet that stage i runs, or None if that stage is idle.
         self._in_flight: deque[InFlightPacket | None] = deque([None] * (self.topology.stages - 1))
 
@@ -68,11 +68,13 @@ class Driver:
 
     def tick(self) -> list[Request]:
         """Sends one packet, drafts, and verifies the oldest packet. Returns the requests that finished."""
-        with torch.inference_mode():
-            return self._tick()
-
-    def _tick(self) -> list[Request]:
         start = time.perf_counter()
+        if learner := self.drafter.learner:  # Its time counts in the totals, as part of this tick.
+            learner.spend(self._busy_seconds)
+        with torch.inference_mode():
+            return self._tick(start)
+
+    def _tick(self, start: float) -> list[Request]:
         scheduler = self.scheduler
         with self.step:
             sent = scheduler.next_packet()
@@ -115,7 +117,9 @@ class Driver:
             scheduler.unstarted.difference_update(gained)
         elif decoding:
             self.policy.record(sent.packet.size if sent else 0, len(gained), verification.accepted)
-        self.totals.add_tick(time.perf_counter() - start, prefilling, decoding, len(gained))
+        seconds = time.perf_counter() - start
+        self._busy_seconds += seconds
+        self.totals.add_tick(seconds, prefilling, decoding, len(gained))
         self.ticks += 1
         ended = [sequence for sequence in gained if sequence.finish_reason]
         return self._retire(ended) if ended else []

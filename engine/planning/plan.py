@@ -66,6 +66,7 @@ class Plan:
     simulation: Simulation | None = None
     quantization: str | None = None
     drains: bool = False  # whether the driver finishes its requests after a signal to stop
+    checks_drafter: bool = False  # whether the pipeline tries the drafter on a short text after loading
 
     @property
     def ranks(self) -> int:
@@ -180,6 +181,7 @@ def make_plan(config: Config, started_ranks: int | None, own_method: MethodMaker
         transport=config.pipeline.transport,
         random_weights=random_weights,
         quantization=config.quantization,
+        checks_drafter=method.unproven_drafter is not None and not random_weights,
     )
     return plan, method
 

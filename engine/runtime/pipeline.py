@@ -21,7 +21,7 @@ from spd.engine.planning.memory import FreeMemory, fit_cache, size_cache, warn_o
 from spd.engine.planning.plan import Plan, make_plan
 from spd.engine.planning.topology import STOP, read_message, value_message
 from spd.engine.requests.prompts import RequestMaker, request_maker
-from spd.engine.runtime import tuning
+from spd.engine.runtime import draft_check, tuning
 from spd.engine.runtime.launcher import Launcher
 from spd.engine.runtime.processes import SpawnLauncher, TorchrunLauncher
 from spd.engine.runtime.rank import Rank
@@ -51,6 +51,7 @@ class Pipeline:
     method: Method  # `method` and `driver` are set only in the driver's process
     driver: Driver
     timings: Timings  # set only in the driver's process, and only if the plan is `timed`
+    first_draft_acceptance: float | None = None  # set on the driver, if the plan `checks_drafter`
 
     def __init__(
         self,
@@ -136,7 +137,23 @@ class Pipeline:
             self._worker = loops[-1]
         elif maker:
             self._take_charge(loops[-1], maker)
+        if self.plan.checks_drafter and not self.plan.simulation:
+            self._check_drafter()
         return self
+
+    def _check_drafter(self) -> None:
+        if self.is_driver:
+            with self.guard():
+                self.first_draft_acceptance = rate = draft_check.first_draft_acceptance(
+                    self.driver, self.size, self.maker, self._new_engine
+                )
+            draft_check.warn_if_implausible(str(self.method.unproven_drafter), rate)
+            self.share(None)
+        elif self.launcher.runs_script_everywhere:  # This rank would otherwise not run its stage until the first call.
+            next(self.serve(), None)
+
+    def _new_engine(self) -> Engine:
+        return Engine(self.driver, self.method.lossless, self.rank.enter, self.guard)
 
     def _load_ranks(self, ranks: list[Rank]) -> list[Worker | Driver]:
         """Loads this process's ranks one at a time, because the device must be idle while a CUDA graph is recorded."""
@@ -183,7 +200,7 @@ class Pipeline:
         self.driver = driver
         if 0 < self._callers_gc_threshold < GC_THRESHOLD:  # 0 means that the caller has turned the collector off.
             gc.set_threshold(GC_THRESHOLD)
-        self._engine = Engine(driver, method.lossless, self.rank.enter, self.guard)
+        self._engine = self._new_engine()
         maker.context = self.size.context
         # These outlive the driver, so that a run that has failed can still report.
         self.totals = driver.totals
@@ -267,5 +284,6 @@ class Pipeline:
         self._engine = None
         torch.set_num_threads(self._callers_threads)
         gc.set_threshold(self._callers_gc_threshold)
-        vars(self).pop("driver", None)
+        if (driver := vars(self).pop("driver", None)) and driver.drafter.learner:
+            driver.drafter.learner.close()
         vars(self).pop("_worker", None)

@@ -36,5 +36,6 @@ def make_report(pipeline: Pipeline, sampling: dict[str, Any]) -> dict[str, Any]:
         **pipeline.totals.figures(len(plan.split)),
         "load_seconds": pipeline.load_seconds,
         "lossless": method.lossless,
+        **method.figures(),
         "settings": settings,
     }

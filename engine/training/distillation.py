@@ -82,8 +82,7 @@ def _write_corpus(config: Config, recipe: CorpusRecipe, pipeline: Pipeline, held
 
 
 def _save_teacher(target: Target, token_ids: torch.Tensor, path: Path) -> None:
-    rows = target.lm_head.rows(token_ids.to(target.backend.device))
-    tensors = {"token_ids": token_ids, "lm_head": rows.float(), "final_norm": target.final_norm.weight.float()}
+    tensors = vars(Teacher.of(target, token_ids))
     write_whole(path, lambda partial: save_file({name: x.cpu().contiguous() for name, x in tensors.items()}, partial))
 
 

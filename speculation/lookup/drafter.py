@@ -1,4 +1,4 @@
-"""The drafter for `speculation=lookup`. Combined with an SPD head, it is also the drafter for `speculation=auto`."""
+"""The drafter for `speculation=lookup`. Combined with a head, it is also the drafter for `speculation=auto`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,12 +10,12 @@ from typing import Any
 from torch import Tensor
 
 from spd.speculation.drafter import MOST_GUESSES, Drafter, Wanted
-from spd.speculation.lookup import features, native
+from spd.speculation.lookup import features, native, templates
 from spd.speculation.lookup.confidence import Evidence, load_prior, situation
-from spd.speculation.lookup.matches import LONGEST, TextIndex
+from spd.speculation.lookup.matches import LONGEST, TextIndex, ending_of, longest
 from spd.speculation.lookup.ngrams import RANKED, NgramCache
 from spd.speculation.readback import Readback
-from spd.speculation.tree import Guess, Node, Tree, path_tokens
+from spd.speculation.tree import Guess, Node, Tree
 
 # When the running hit rate of the head's first guess falls too low for a sequence, the head skips that sequence for
 # REST_TOKENS tokens. The rate then restarts RETRY_MARGIN above the limit. The limit follows from the head's measured
@@ -32,6 +32,7 @@ class Notes:
 
     index: Any  # A TextIndex, or its native twin.
     prompt_length: int
+    slots: templates.Slots
     hit_rate: float
     rests_until: int = 0  # The head is not run for this sequence until its root reaches this position.
 
@@ -43,9 +44,10 @@ class MergingDrafter(Drafter, ABC):
 
     def __init__(self, head: Drafter | None = None, may_rest: bool = False) -> None:
         self.head = head or Drafter()
-        self.taps, self.keeps_features = self.head.taps, self.head.keeps_features
+        self.taps, self.keeps_features, self.learner = self.head.taps, self.head.keeps_features, self.head.learner
         self._least_hit_rate = LEAST_HIT_RATE if may_rest else 0.0
         self._notes: dict[Tree, Notes] = {}
+        self._slot_finder = templates.SlotFinder()
 
     def sent(self, rows: slice) -> None:
         self.head.sent(rows)
@@ -83,16 +85,20 @@ class MergingDrafter(Drafter, ABC):
 
     def require_hit_rate(self, rate: float) -> None:
         self._least_hit_rate = max(LEAST_HIT_RATE, rate)
+        self.head.require_hit_rate(self._least_hit_rate)
+
+    def alone(self) -> Drafter:
+        return self.head
 
     def _begin(self, tree: Tree) -> Notes:
         prompt_length = len(tree.tokens) - tree.sampler.generated.total()
-        self._notes[tree] = Notes(
-            self._index(tree, prompt_length), prompt_length, self._least_hit_rate + 3 * RETRY_MARGIN
-        )
+        slots = self._slot_finder.find(tree.tokens[:prompt_length])
+        index = self._index(tree, prompt_length, slots)
+        self._notes[tree] = Notes(index, prompt_length, slots, self._least_hit_rate + 3 * RETRY_MARGIN)
         return self._notes[tree]
 
     @abstractmethod
-    def _index(self, tree: Tree, prompt_length: int) -> Any: ...
+    def _index(self, tree: Tree, prompt_length: int, slots: templates.Slots) -> Any: ...
 
     @abstractmethod
     def _learn(self, tree: Tree, notes: Notes, token: int, best: list[Guess]) -> None:
@@ -105,7 +111,7 @@ class LookupDrafter(MergingDrafter):
     def __init__(self, head: Drafter | None = None, may_rest: bool = False) -> None:
         super().__init__(head, may_rest)
         self.confidence = load_prior()
-        self._ngrams = NgramCache()
+        self._ngrams, self._outlines = NgramCache(), NgramCache(templates.ORDERS, templates.ENTRIES)
 
     def evidence(self, tree: Tree, node: Node, head_guesses: list[Guess] | None) -> tuple[str, Evidence]:
         notes = self._notes.get(tree) or self._begin(tree)
@@ -114,6 +120,7 @@ class LookupDrafter(MergingDrafter):
         evidence: Evidence = {}
         features.from_matches(evidence, notes.index.matches(ending), tree.tokens, notes.prompt_length)
         features.from_ngrams(evidence, self._ngrams.recall(ending))
+        features.from_outlines(evidence, self._outlines.recall(templates.outline(ending, notes.slots)), notes.slots)
         if head_guesses:
             evidence = features.with_head(evidence, head_guesses)
         if tree.sampler.temperature:
@@ -125,11 +132,13 @@ class LookupDrafter(MergingDrafter):
         ranked = sorted(self.confidence[name].probabilities(evidence).items(), key=itemgetter(1), reverse=True)
         return list(map(Guess._make, ranked[:MOST_GUESSES]))
 
-    def _index(self, tree: Tree, prompt_length: int) -> TextIndex:
+    def _index(self, tree: Tree, prompt_length: int, slots: templates.Slots) -> TextIndex:
         return TextIndex(tree.tokens)
 
     def _learn(self, tree: Tree, notes: Notes, token: int, best: list[Guess]) -> None:
         self._ngrams.note(tree.tokens, best)
+        symbols = templates.outlined(best, notes.slots, None if tree.sampler.temperature else token)
+        self._outlines.note(templates.outline(tree.tokens[-LONGEST:], notes.slots), symbols)
         if tree.root.evidence:
             name, evidence = tree.root.evidence
             self.confidence[name].update(evidence, token)
@@ -149,8 +158,9 @@ class NativeLookupDrafter(MergingDrafter):
         key = sampler.noise_key(node.position + 1) if sampler.temperature else 0
         return native.lookup.guesses(self._shared, notes.index, node, key)
 
-    def _index(self, tree: Tree, prompt_length: int) -> object:
-        return native.lookup.text(tree.tokens, prompt_length, tree.sampler.temperature)
+    def _index(self, tree: Tree, prompt_length: int, slots: templates.Slots) -> object:
+        triples = [number for token, slot in slots.items() for number in (token, *slot)]
+        return native.lookup.text(tree.tokens, prompt_length, tree.sampler.temperature, triples)
 
     def _learn(self, tree: Tree, notes: Notes, token: int, best: list[Guess]) -> None:
         native.lookup.learn(self._shared, notes.index, tree.root.evidence, token, best)
@@ -163,12 +173,8 @@ class BareLookup(Drafter):
         self._indices: dict[Tree, TextIndex] = {}
 
     def guesses(self, tree: Tree, node: Node) -> list[Guess]:
-        ending = [*tree.tokens[-LONGEST:], *path_tokens(node)][-LONGEST:]
-        matches = self._indices.setdefault(tree, TextIndex(tree.tokens)).matches(ending)
-        if not matches:
-            return []
-        best = max(matches, key=lambda place: (matches[place], place))
-        return [Guess(tree.tokens[best], 1.0)]
+        matches = self._indices.setdefault(tree, TextIndex(tree.tokens)).matches(ending_of(tree, node))
+        return [Guess(tree.tokens[longest(matches)], 1.0)] if matches else []
 
     def release(self, tree: Tree) -> None:
         self._indices.pop(tree, None)

@@ -8,6 +8,8 @@ from bisect import bisect
 from collections.abc import Sequence
 
 from spd.speculation.lookup.confidence import Evidence
+from spd.speculation.lookup.matches import longest
+from spd.speculation.lookup.templates import Slots, filled
 from spd.speculation.sampling import Draw
 from spd.speculation.tree import Guess
 
@@ -23,16 +25,15 @@ def from_matches(evidence: Evidence, matches: dict[int, int], tokens: Sequence[i
     votes: dict[int, list[tuple[int, int]]] = {}
     for position, length in matches.items():
         votes.setdefault(tokens[position], []).append((length, position))
-    longest = max(matches.values(), default=0)
     total = sum(length**2 for length in matches.values()) or 1
-    latest = max(matches, key=lambda position: (matches[position], position), default=0)
+    latest = longest(matches)
     for token, own in votes.items():
         length, position = max(own)
         size = bisect(LENGTHS, length)
         share = bisect(SHARES, sum(length**2 for length, _ in own) / total)
         if position == latest:
             standing = "latest"
-        elif length == longest:
+        elif length == matches[latest]:
             standing = "longest"
         else:
             standing = "shorter"
@@ -51,6 +52,16 @@ def from_ngrams(evidence: Evidence, recalled: list[tuple[int, int, dict[int, flo
         for token, chance in chances.items():
             if chance >= LEAST_CHANCE:
                 evidence.setdefault(token, []).append(f"habit {order} {bisect(CHANCES, chance)} {visits > 1:d}")
+
+
+def from_outlines(evidence: Evidence, recalled: list[tuple[int, int, dict[int, float]]], slots: Slots) -> None:
+    """Adds what followed the same outline in earlier answers, and marks every candidate that is a slot token."""
+    for order, visits, chances in recalled:
+        for symbol, chance in chances.items():
+            if chance >= LEAST_CHANCE and (token := filled(symbol, slots)) is not None:
+                evidence.setdefault(token, []).append(f"outline {order} {bisect(CHANCES, chance)} {visits > 1:d}")
+    for token in evidence.keys() & slots:
+        evidence[token].append("slot")
 
 
 def with_head(evidence: Evidence, guesses: Sequence[Guess]) -> Evidence:

@@ -2,9 +2,20 @@
 
 from collections.abc import Sequence
 
+from spd.speculation.tree import Node, Tree, path_tokens
+
 ORDERS = (8, 4, 2, 1)  # N-grams of these lengths are indexed.
 KEPT = 6  # The index keeps this many of the most recent positions for each n-gram.
 LONGEST = 32  # A match is measured up to this many tokens back.
+
+
+def ending_of(tree: Tree, node: Node) -> list[int]:
+    return [*tree.tokens[-LONGEST:], *path_tokens(node)][-LONGEST:]
+
+
+def longest(matches: dict[int, int]) -> int:
+    """Returns the position of the most recent of the longest matches."""
+    return max(matches, key=lambda position: (matches[position], position), default=0)
 
 
 class TextIndex:

@@ -8,7 +8,7 @@ from spd.speculation.tree import Guess
 
 ORDERS = (1, 2, 3)
 RANKED = 4
-SLOTS = 1 << 17
+ENTRIES = 1 << 17
 MEMORY = 8  # An entry is a plain mean for this many visits, and an exponential moving average after that.
 # An entry holds the n-gram's hash, its visit count, its top tokens, and their mean probabilities.
 ENTRY = Struct(f"qi{RANKED}i{RANKED}f")
@@ -17,13 +17,14 @@ ENTRY = Struct(f"qi{RANKED}i{RANKED}f")
 class NgramCache:
     """A hash table of fixed size. When two n-grams collide, the new one replaces the old one."""
 
-    def __init__(self) -> None:
-        self._table = bytearray(SLOTS * ENTRY.size)
+    def __init__(self, orders: Sequence[int] = ORDERS, entries: int = ENTRIES) -> None:
+        self._orders, self._size = orders, entries
+        self._table = bytearray(entries * ENTRY.size)
 
     def _entries(self, ending: Sequence[int]) -> Iterator[tuple[int, int, int, dict[int, float]]]:
-        for order in ORDERS:
+        for order in self._orders:
             key = hash((order, *ending[-order:]))
-            stored, visits, *rest = ENTRY.unpack_from(self._table, key % SLOTS * ENTRY.size)
+            stored, visits, *rest = ENTRY.unpack_from(self._table, key % self._size * ENTRY.size)
             if stored == key:
                 yield order, key, visits, {t: p for t, p in zip(rest[:RANKED], rest[RANKED:], strict=True) if p}
             else:
@@ -43,4 +44,4 @@ class NgramCache:
             padding = [(0, 0.0)] * RANKED
             kept = (ranked + padding)[:RANKED]
             tokens, probabilities = zip(*kept, strict=True)
-            ENTRY.pack_into(self._table, key % SLOTS * ENTRY.size, key, visits, *tokens, *probabilities)
+            ENTRY.pack_into(self._table, key % self._size * ENTRY.size, key, visits, *tokens, *probabilities)

@@ -50,7 +50,7 @@ class Growth(Policy):
         self._effort = self._back_off.effort(running)
         self.drafts = self._effort is not Effort.NONE
         # While drafting is paused, a no-op drafter receives the hidden states, so they cost nothing to store.
-        self.drafter = self._own if self.drafts else Drafter()
+        self.drafter = self._own if self.drafts or self._own.learner else Drafter()
         return super().pick(ready, running)
 
     def grow(self, running: Sequence[Tree], picked: Sequence[Tree], rows: int) -> list[tuple[Tree, Node]]:

@@ -42,7 +42,8 @@ class HeadConfig:
         return replace(spec, qkv_bias=False, output_bias=False, gated_attention=False, norm_offset=0.0)
 
 
-HEAD = Format("spd-head", 1, HeadConfig, "an SPD head", "spd", Path(__file__).parent / "bundled")
+# Version 2 adds the tensors of `copying.py`. A head that has none is still written as version 1.
+HEAD = Format("spd-head", 2, HeadConfig, "an SPD head", "spd", Path(__file__).parent / "bundled")
 
 
 @dataclass
@@ -53,13 +54,24 @@ class StoredHead:
     token_ids: Tensor  # The token ids of the draft vocabulary, in ascending order.
 
     @property
+    def copies(self) -> bool:
+        return "copy_biases" in self.tensors
+
+    @property
     def parameters(self) -> int:
         """The number of parameters that one pass reads, including any rows borrowed from the target's LM head."""
         borrowed = 0 if "lm_head.weight" in self.tensors else self.config.target_shape["hidden_size"]
         return sum(x.numel() for x in self.tensors.values()) + borrowed * len(self.token_ids)
 
+    def require_trainable(self) -> None:
+        if self.config.aggregation != "parent":
+            raise InputError(
+                f"Training cannot go on from {self.origin}, which is in the SPD authors' format. Leave "
+                "speculation.head out, or name a head from task=train."
+            )
+
     def save(self, folder: Path) -> None:
-        HEAD.save(folder, self.config, self.tensors | {"token_ids": self.token_ids.int()})
+        HEAD.save(folder, self.config, self.tensors | {"token_ids": self.token_ids.int()}, 2 if self.copies else 1)
 
 
 def bundled_head(source: Source, spec: ModelSpec, read_weights: bool = True) -> StoredHead | None:

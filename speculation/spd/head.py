@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from spd.speculation.spd.checkpoint import StoredHead
+from spd.speculation.spd.copying import KINDS, with_bonus
 from spd.speculation.training.corpus import FEATURE_EPS
-from spd.stages.backends.interface import BLOCK_SIZE, Shapes, View
+from spd.stages.backends.interface import BLOCK_SIZE, Linear, Norm, Shapes, View
 from spd.stages.backends.runner import Runner
 from spd.stages.layers.dense import Attention, Mlp
 from spd.stages.loading.loader import Loader, Target
@@ -26,7 +27,7 @@ class Head:
         load = Loader(backend, config.layer_spec(target.spec), MemoryWeights(stored.origin, stored.tensors))
         anchors = len(config.anchors)
         vocabulary = len(stored.token_ids)
-        self.token_ids = stored.token_ids.to(backend.device)
+        self.token_ids = stored.token_ids.to(backend.device, copy=True)
         self._by_type = config.aggregation == "type"
         if self._by_type:
             self._aggregators = [load.linear({f"aggr_projs.{i}": hidden}, (i + 1) * hidden) for i in range(anchors)]
@@ -35,13 +36,19 @@ class Head:
             self._aggregators = [load.linear({"aggregator": hidden}, 2 * anchors * hidden)]
             rows = map(target.lm_head.rows, self.token_ids.split(256))
             self.lm_head = backend.linear(rows, vocabulary, hidden, norm=load.norm("norm", hidden))
+        self._copy_gate = None
+        if stored.copies:
+            self._copy_gate = load.linear({"copy_gate": 1}, hidden, self.lm_head.norm)
+            self._copy_biases = load.tensor("copy_biases", KINDS).to(
+                backend.device, backend.activation_dtype, copy=True
+            )
         layers = [load.under(f"spec_layers.{index}") for index in range(config.layers)]
         self._layers = [
             (Attention(layer, index, config.window), Mlp.of_layer(layer)) for index, layer in enumerate(layers)
         ]
         load.weights.require_all_read("")
 
-        self._embedding, self._sequences = target.embedding, size.states
+        self._embedding, self._target_lm_head, self._sequences = target.embedding, target.lm_head, size.states
         self._anchors = torch.arange(anchors, device=backend.device)[:, None]
         # The tapped hidden states, by anchor and row number. Anchor 0 is not stored: it is the token's embedding.
         self.features = backend.zeros(anchors - 1, feature_rows, hidden, dtype=backend.activation_dtype)
@@ -49,6 +56,36 @@ class Head:
         # One pass may include every row in flight, plus the finished rows of one packet.
         most_rows = min(feature_rows, size.max_rows + size.states * size.lookahead)
         self.runner = Runner(backend, cache, size, self._compute, self._shapes, hidden, most_rows=most_rows)
+
+    def logits(self, outputs: Tensor, hints: Tensor) -> Tensor:
+        if self._copy_gate is None:
+            return self.lm_head(outputs)
+        return with_bonus(self.lm_head(outputs), self.token_ids, hints, self._copy_gate(outputs), self._copy_biases)
+
+    def overwrite(self, stored: StoredHead) -> None:
+        """Takes on the weights and the draft vocabulary of a head of the same shape. The graphs stay valid."""
+
+        def copy(linear: Linear, names: list[str], norms: dict[str, Norm | None]) -> None:
+            linear.overwrite(torch.cat([stored.tensors[f"{name}.weight"] for name in names]))
+            for name, norm in norms.items():
+                assert norm
+                norm.weight.copy_(stored.tensors[f"{name}.weight"])
+
+        self.token_ids.copy_(stored.token_ids)
+        self.lm_head.overwrite(self._target_lm_head.rows(self.token_ids))
+        copy(self._aggregators[0], ["aggregator"], {"norm": self.lm_head.norm})
+        if self._copy_gate:
+            copy(self._copy_gate, ["copy_gate"], {})
+            self._copy_biases.copy_(stored.tensors["copy_biases"])
+        for index, (attention, mlp) in enumerate(self._layers):
+            layer, small = f"spec_layers.{index}", attention.layer
+            qkv = [f"{layer}.self_attn.{name}_proj" for name in "qkv"]
+            copy(attention.qkv, qkv, {f"{layer}.input_layernorm": attention.qkv.norm})
+            norms = {f"{layer}.self_attn.q_norm": small.q_norm, f"{layer}.self_attn.k_norm": small.k_norm}
+            copy(attention.output, [f"{layer}.self_attn.o_proj"], norms)
+            gate_up = [f"{layer}.mlp.{name}_proj" for name in ("gate", "up")]
+            copy(mlp.gate_up, gate_up, {f"{layer}.post_attention_layernorm": mlp.gate_up.norm})
+            copy(mlp.down, [f"{layer}.mlp.down_proj"], {})
 
     def _shapes(self, rows: int) -> Shapes:
         # "sources" holds (token, row number, type) for each row and then for its parent. Type -1 means no parent.
@@ -67,7 +104,7 @@ class Head:
         return self._aggregators[0](features.masked_fill_(self._anchors > types[..., None, None], 0).flatten(1))
 
     def _compute(self, view: View, inputs: dict[str, Tensor]) -> Tensor:
-        """Returns what `lm_head` takes for the wanted rows: [1, wanted rows, hidden]."""
+        """Returns what `logits` takes for the wanted rows: [1, wanted rows, hidden]."""
         x = self._aggregate(inputs["sources"].view(-1, 2, 3))
         if len(kept := inputs["kept"]):
             self.features[:, kept[1::2]] = self.features[:, kept[::2]]

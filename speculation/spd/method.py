@@ -49,7 +49,7 @@ class SpdMethod(Method):
         return cls.with_head("spd", head, setup)
 
     @classmethod
-    def with_head(cls, name: str, head: StoredHead | None, setup: MethodSetup) -> Self:
+    def with_head(cls, name: str, head: StoredHead | None, setup: MethodSetup, **fields: Any) -> Self:
         settings = setup.settings
         ratio = setup.settings.rule == "ratio"
         if ratio and (settings.width or 1) > 1:
@@ -72,6 +72,7 @@ class SpdMethod(Method):
             rule=settings.rule,
             head=head,
             pass_gain=PASS_GAIN[setup.device] if head and tuned and settings.passes is None else None,
+            **fields,
         )
 
     @classmethod

@@ -13,10 +13,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from spd.speculation.spd.checkpoint import HeadConfig
+from spd.speculation.spd.copying import KINDS, with_bonus
+from spd.speculation.training.fitting import Teacher
 from spd.stages.rotary import rotate, turns
 from spd.stages.spec import ModelSpec
 
 QUERY_CHUNK = 256
+BIAS_SCALE = 10  # The copy biases must grow to several nats, so they are trained as this fraction of themselves.
 
 
 def _linear(inputs: int, outputs: int) -> nn.Linear:
@@ -97,8 +100,9 @@ class Layer(nn.Module):
 
 class Network(nn.Module):
     frequencies: Tensor
+    output_scale: Tensor
 
-    def __init__(self, config: HeadConfig, target: ModelSpec, final_norm: Tensor) -> None:
+    def __init__(self, config: HeadConfig, target: ModelSpec, final_norm: Tensor, copies: bool = False) -> None:
         super().__init__()
         self.spec = spec = config.layer_spec(target)
         # There is one projection per anchor for the row's own features, and then one per anchor for its parent's.
@@ -106,6 +110,10 @@ class Network(nn.Module):
         self.maps = nn.ModuleList(_linear(spec.hidden_size, spec.hidden_size) for _ in range(2 * len(config.anchors)))
         self.spec_layers = nn.ModuleList(Layer(spec, config.window) for _ in range(config.layers))
         self.norm = nn.RMSNorm(spec.hidden_size, spec.eps)
+        self.copies = copies
+        if copies:  # They are vectors, so Adam trains them. See `copying.py`.
+            self.copy_gate = nn.Parameter(torch.zeros(spec.hidden_size))
+            self.copy_biases = nn.Parameter(torch.zeros(KINDS))
         # With the full scale of the target's final norm, the untrained head would be far too confident.
         self.register_buffer("output_scale", 0.3 * final_norm, persistent=False)
         self.register_buffer("frequencies", torch.tensor(spec.rotary_frequencies), persistent=False)
@@ -128,9 +136,30 @@ class Network(nn.Module):
             blocks = layer(blocks, cos, sin, len(blocks), 0)
         return self.norm(last(blocks, cos, sin, 1, length - count)[0]) * self.output_scale
 
+    def logits(self, outputs: Tensor, teacher: Teacher, hints: Tensor) -> Tensor:
+        logits = outputs @ teacher.lm_head.T
+        if not self.copies:
+            return logits
+        gate = outputs @ self.copy_gate[:, None]
+        return with_bonus(logits, teacher.token_ids, hints, gate, BIAS_SCALE * self.copy_biases)
+
     def export(self) -> dict[str, Tensor]:
         """Returns the tensors that `head.Head` loads."""
         tensors = {name: x for name, x in self.state_dict().items() if not name.startswith("maps.")}
         tensors["aggregator.weight"] = torch.cat(list(self.maps.parameters()), 1).detach()
         tensors["norm.weight"] = tensors["norm.weight"] * self.output_scale
+        if self.copies:
+            tensors["copy_gate.weight"] = tensors.pop("copy_gate")[None]
+            tensors["copy_biases"] = BIAS_SCALE * tensors["copy_biases"]
         return tensors
+
+    def start_from(self, exported: dict[str, Tensor]) -> None:
+        """The inverse of `export`. A head that does not copy can start one that does."""
+        tensors = {name: x.to(self.output_scale) for name, x in exported.items()}
+        maps = tensors.pop("aggregator.weight").chunk(len(self.maps), 1)
+        tensors |= {f"maps.{index}.weight": weight for index, weight in enumerate(maps)}
+        tensors["norm.weight"] = (tensors["norm.weight"] / self.output_scale).nan_to_num(1, 1, 1)
+        if "copy_biases" in tensors:
+            tensors["copy_gate"] = tensors.pop("copy_gate.weight")[0]
+            tensors["copy_biases"] = tensors["copy_biases"] / BIAS_SCALE
+        self.load_state_dict(self.state_dict() | tensors)

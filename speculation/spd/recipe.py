@@ -1,11 +1,12 @@
 """`task=train speculation=spd`: its settings, and the head that they describe."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from spd.configs.schema import Config
 from spd.speculation.method import MethodSetup
-from spd.speculation.spd.checkpoint import HeadConfig
+from spd.speculation.spd.checkpoint import HeadConfig, StoredHead, load_head
 from spd.speculation.spd.trainer import HeadTrainer
 from spd.speculation.training.fitting import Fitting
 from spd.speculation.training.recipe import CorpusRecipe
@@ -34,12 +35,13 @@ class HeadRecipe(CorpusRecipe):
     def __init__(self, config: Config, setup: MethodSetup) -> None:
         self._setup = setup
         spec = setup.spec
-        self.settings = settings_for(HeadSettings, config, ())
+        self.settings = settings_for(HeadSettings, config, ("head",))
+        self._start = _start(config, setup) if config.speculation.head else None
         total = spec.num_layers
         anchors = self.settings.anchors or [round(total * share) for share in (1 / 8, 1 / 4, 1 / 2, 2 / 3)]
         if not all(0 <= anchor <= total for anchor in anchors):
             raise InputError(f"train.anchors must lie between 0 and the model's {total} layers, not {anchors}.")
-        self.levels = sorted({0, *anchors, total})
+        self.levels = self._start.config.anchors if self._start else sorted({0, *anchors, total})
 
     def trainer(self, record: dict[str, Any], *lesson: Any) -> Fitting:
         config = HeadConfig(
@@ -50,4 +52,24 @@ class HeadRecipe(CorpusRecipe):
             window=max(LEAST_WINDOW, 2 * self.settings.answer_tokens),
             **record,
         )
-        return HeadTrainer(config, self._setup.spec, *lesson)
+        if start := self._start:
+            config.layers, config.intermediate_size = start.config.layers, start.config.intermediate_size
+            # This also gives the saved state another name than that of a training from scratch.
+            config.training["start"] = start.config.training
+        trainer = HeadTrainer(config, self._setup.spec, *lesson)
+        if start:
+            trainer.network.start_from(start.tensors)
+        return trainer
+
+
+def _start(config: Config, setup: MethodSetup) -> StoredHead:
+    """Returns the head that `speculation.head` names, for the training to go on from."""
+    assert config.speculation.head and config.output
+    for key in ("anchors", "layers"):
+        if getattr(config.train, key) is not None:
+            raise InputError(f"train.{key} is set by the head that speculation.head names. Leave one of them out.")
+    if Path(config.speculation.head).expanduser().resolve() == Path(config.output).expanduser().resolve():
+        raise InputError("output= would overwrite speculation.head, from which the training starts. Choose a new one.")
+    head = load_head(config.speculation.head, setup.source, setup.spec)
+    head.require_trainable()
+    return head

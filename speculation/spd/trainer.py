@@ -3,16 +3,18 @@
 import random
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, cycle
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from spd.speculation.spd.checkpoint import HeadConfig, StoredHead
+from spd.speculation.spd.copying import hints_along
 from spd.speculation.spd.network import Network
-from spd.speculation.training.corpus import Corpus
+from spd.speculation.training.corpus import Corpus, Example
 from spd.speculation.training.fitting import TEACHER_TEMPERATURE, Fitting, Schedule, Teacher
 from spd.speculation.training.muon import Muon
 from spd.stages.partition import balanced_split
@@ -53,6 +55,54 @@ def random_view(choose: random.Random, anchors: Sequence[int], splits: Sequence[
     return view[:10]
 
 
+def held_out_views(anchors: Sequence[int], splits: Sequence[Sequence[int]]) -> Iterator[list[int]]:
+    """Held-out examples are measured in turn as if just after a rejection, and in a full pipeline of two stages."""
+    return cycle([[0], depth_types(anchors, splits[0])])
+
+
+def new_network(config: HeadConfig, spec: ModelSpec, final_norm: Tensor, seed: int, copies: bool) -> Network:
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed)
+        return Network(config, spec, final_norm.cpu(), copies).to(final_norm.device)
+
+
+def optimizers_for(network: Network, learning_rate: float) -> list[torch.optim.Optimizer]:
+    weights = list(network.parameters())
+    return [
+        Muon([w for w in weights if w.dim() == 2], learning_rate, WEIGHT_DECAY),
+        torch.optim.AdamW([w for w in weights if w.dim() == 1], learning_rate, weight_decay=0),
+    ]
+
+
+def both_logits(
+    network: Network, teacher: Teacher, example: Example, count: int, view: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    """Returns the head's and the teacher's logits for an example's last `count` tokens: [count, draft vocabulary]."""
+    features = example.features.to(teacher.lm_head.device).float()
+    tokens = example.tokens[:-1].tolist() if network.copies else []
+    hints = hints_along(tokens, len(view) - 1)[-count:].to(features.device)
+    with torch.autocast("cuda", torch.bfloat16, enabled=features.is_cuda):
+        logits = network.logits(network(features, count, view), teacher, hints)
+    return logits.float(), teacher.logits(features[-count:, -1])
+
+
+def summed_loss(logits: Tensor, teacher_logits: Tensor) -> Tensor:
+    return F.cross_entropy(logits, (teacher_logits / TEACHER_TEMPERATURE).softmax(1), reduction="sum")
+
+
+@torch.no_grad()
+def hits(network: Network, teacher: Teacher, example: Example, view: Sequence[int]) -> int:
+    """Counts the answer's tokens at which the head's first guess is the target's."""
+    logits, teacher_logits = both_logits(network, teacher, example, len(example.targets), view)
+    guessable = torch.isin(example.targets.to(logits.device), teacher.token_ids)
+    return int(((logits.argmax(1) == teacher_logits.argmax(1)) & guessable).sum())
+
+
+def stored_head(network: Network, config: HeadConfig, teacher: Teacher) -> StoredHead:
+    tensors = {name: x.to("cpu", torch.bfloat16).contiguous() for name, x in network.export().items()}
+    return StoredHead("", config, tensors, teacher.token_ids.cpu())
+
+
 class HeadTrainer(Fitting):
     network: Network
 
@@ -60,46 +110,30 @@ class HeadTrainer(Fitting):
         self, config: HeadConfig, spec: ModelSpec, teacher: Teacher, corpus: Corpus, schedule: Schedule
     ) -> None:
         super().__init__(teacher, corpus, schedule)
-        self._config, self._splits = config, likely_splits(spec)
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(schedule.seed)
-            self.network = Network(config, spec, teacher.final_norm.cpu()).to(self._device)
-        weights = list(self.network.parameters())
-        self.optimizers = [
-            Muon([w for w in weights if w.dim() == 2], schedule.learning_rate, WEIGHT_DECAY),
-            torch.optim.AdamW([w for w in weights if w.dim() == 1], schedule.learning_rate, weight_decay=0),
-        ]
+        self._config, self._spec, self._splits = config, spec, likely_splits(spec)
+        self._build(copies=True)
 
-    def _logits(self, index: int, count: int, view: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """Returns the head's and the teacher's logits for an example's last `count` tokens.
+    def _build(self, copies: bool) -> None:
+        self.network = new_network(self._config, self._spec, self._teacher.final_norm, self._schedule.seed, copies)
+        self.optimizers = optimizers_for(self.network, self._schedule.learning_rate)
 
-        Each is [count, draft vocabulary].
-        """
-        features = self._corpus[index].features.to(self._device).float()
-        with torch.autocast("cuda", torch.bfloat16, enabled=features.is_cuda):
-            logits = self.network(features, count, view) @ self._teacher.lm_head.T
-        return logits.float(), self._teacher.logits(features[-count:, -1])
+    def _load(self, state: dict[str, Any]) -> None:
+        if "copy_biases" not in state["network"]:  # A training that began with a head of version 1 ends with one.
+            self._build(copies=False)
+        super()._load(state)
 
     def _losses(self, batch: list[int], choose: random.Random, mine: slice) -> Iterator[Tensor]:
         targets = sum(map(self._guessed, batch))
         views = [random_view(choose, self._config.anchors, self._splits) for _ in batch]
         for index, view in zip(batch[mine], views[mine], strict=True):
-            logits, teacher = self._logits(index, self._guessed(index), view)
-            yield F.cross_entropy(logits, (teacher / TEACHER_TEMPERATURE).softmax(1), reduction="sum") / targets
+            logits = both_logits(self.network, self._teacher, self._corpus[index], self._guessed(index), view)
+            yield summed_loss(*logits) / targets
 
-    @torch.no_grad()
     def held_out_acceptance(self) -> float | None:
-        """Measures half of the examples as if just after a rejection, and half in a full pipeline of two stages."""
-        right = total = 0
-        views = [[0], depth_types(self._config.anchors, self._splits[0])]
-        for place, index in enumerate(self._held_out):
-            logits, teacher = self._logits(index, len(self._corpus.targets(index)), views[place % 2])
-            guessable = torch.isin(self._corpus.targets(index).to(self._device), self._teacher.token_ids)
-            right += int(((logits.argmax(1) == teacher.argmax(1)) & guessable).sum())
-            total += len(logits)
-        return right / total if total else None
+        pairs = zip(self._held_out, held_out_views(self._config.anchors, self._splits), strict=False)
+        right = sum(hits(self.network, self._teacher, self._corpus[index], view) for index, view in pairs)
+        return right / sum(len(self._corpus.targets(index)) for index in self._held_out) if self._held_out else None
 
     def save_weights(self, folder: Path, held_out_acceptance: float | None) -> None:
         self._config.training["held_out_acceptance"] = held_out_acceptance
-        tensors = {name: x.to("cpu", torch.bfloat16).contiguous() for name, x in self.network.export().items()}
-        StoredHead(str(folder), self._config, tensors, self._teacher.token_ids.cpu()).save(folder)
+        stored_head(self.network, self._config, self._teacher).save(folder)

@@ -24,6 +24,16 @@ class Example(NamedTuple):
     features: Tensor  # [length, anchors, hidden], RMS-normalised
     first_target: int  # The position of the answer's first token. The drafter learns to guess from here on.
 
+    @property
+    def targets(self) -> Tensor:
+        return self.tokens[self.first_target :]
+
+
+def normalised_features(embeddings: Tensor, taps: Tensor) -> Tensor:
+    """[rows, hidden], [rows, taps, hidden] -> an example's features, on the host."""
+    features = torch.cat([embeddings[:, None], taps], 1).float()
+    return torch.rms_norm(features, features.shape[-1:], eps=FEATURE_EPS).to("cpu", torch.bfloat16)
+
 
 class Recorder(Drafter):
     """A drafter that never guesses. It records the hidden states of the token lists that are passed to `follow`."""
@@ -54,8 +64,7 @@ class Recorder(Drafter):
             if tree.finished[0][0] == 0:  # A pre-empted sequence starts again from position 0.
                 kept.clear()
             tokens, rows = self._upload(np.array([(tree.tokens[at], row) for at, row in tree.finished]).T)
-            features = torch.cat([self._embedding.rows(tokens)[:, None], self._in_flight[rows]], 1).float()
-            kept.append(torch.rms_norm(features, features.shape[-1:], eps=FEATURE_EPS).to("cpu", torch.bfloat16))
+            kept.append(normalised_features(self._embedding.rows(tokens), self._in_flight[rows]))
         tree.finished.clear()
 
 

@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from spd.speculation.training.corpus import Corpus
 from spd.speculation.training.files import write_whole
+from spd.stages.loading.loader import Target
 
 HELD_OUT_EVERY, MOST_HELD_OUT = 32, 48
 WARM_UP_STEPS, DECAY_SHARE = 10, 0.6
@@ -26,6 +28,11 @@ class Teacher:
     token_ids: Tensor
     lm_head: Tensor  # [draft vocabulary, hidden]
     final_norm: Tensor
+
+    @classmethod
+    def of(cls, target: Target, token_ids: Tensor) -> "Teacher":
+        token_ids = token_ids.to(target.backend.device)
+        return cls(token_ids, target.lm_head.rows(token_ids).float(), target.final_norm.weight.float().clone())
 
     def logits(self, features: Tensor) -> Tensor:
         return (features * self.final_norm) @ self.lm_head.T
@@ -128,7 +135,9 @@ class Fitting(ABC):
         write_whole(path, lambda partial: torch.save(state, partial))
 
     def restore(self, path: Path) -> None:
-        state = torch.load(path, map_location=self._device, weights_only=True)
+        self._load(torch.load(path, map_location=self._device, weights_only=True))
+
+    def _load(self, state: dict[str, Any]) -> None:
         self.step = state["step"]
         self.network.load_state_dict(state["network"])
         for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):

@@ -1,13 +1,12 @@
 """The working folder from which a training resumes."""
 
-import fcntl
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from spd.speculation.training.files import write_whole
+from spd.speculation.training.files import locked, write_whole
 from spd.stages.errors import InputError
 
 WORK_VERSION = 1
@@ -35,9 +34,5 @@ def claim(folder: Path, identity: dict[str, Any]) -> Iterator[Path]:
     else:
         work.mkdir(parents=True, exist_ok=True)
         write_whole(record, lambda partial: partial.write_text(json.dumps(identity)))
-    with record.open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"Another training is writing to {folder}. Wait, or choose another output.") from None
+    with locked(record, f"Another training is writing to {folder}. Wait, or choose another output."):
         yield work

@@ -4,6 +4,7 @@ import mmap
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple, Protocol
@@ -44,12 +45,24 @@ class Linear(ABC):
     In a gated map the rows of W are [gate; up], and `Gate` says how their outputs are joined.
     """
 
+    norm: Norm | None
+
     @abstractmethod
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor: ...
 
     @abstractmethod
     def rows(self, indices: Tensor) -> Tensor:
         """Returns the given rows of W in the activation dtype, which is an embedding lookup."""
+
+    def with_norm(self, norm: Norm) -> "Linear":
+        """Returns this map with another norm in front. The two share W."""
+        twin = copy(self)
+        twin.norm = norm
+        return twin
+
+    def overwrite(self, weight: Tensor) -> None:
+        """Gives an unpacked W new values in place, so that the graphs that read it stay valid."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, eq=False)

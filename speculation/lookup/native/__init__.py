@@ -2,6 +2,6 @@
 
 from spd.stages.extension import load_extension
 
-INTERFACE_VERSION = 1  # must equal kInterfaceVersion in module.cpp
+INTERFACE_VERSION = 2  # must equal kInterfaceVersion in module.cpp
 
 lookup, MISSING = load_extension(f"{__name__}._lookup", INTERFACE_VERSION, "the lookup's native routines")

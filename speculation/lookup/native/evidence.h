@@ -25,11 +25,13 @@ enum Feature {
   kVotes = kMatch + 8 * 3,
   kSource = kVotes + 3 * 5,
   kHabit = kSource + 2 * 5,
-  kHead = kHabit + 3 * 7 * 2,
+  kOutline = kHabit + 3 * 7 * 2,
+  kHead = kOutline + 4 * 7 * 2,
   kRest = kHead + 14,
   kNoise = kRest + 7,
   kLookup = kNoise + 2 * 2 * 10,
   kBoth,
+  kSlot,
   kFeatures
 };
 
@@ -45,10 +47,11 @@ inline std::vector<std::string> feature_names() {
       {{"votes"}, numbers(1, 3), numbers(0, 4)},
       {Words{"prompt", "output"}, numbers(0, 4)},
       {{"habit"}, numbers(1, 3), numbers(0, 6), numbers(0, 1)},
+      {{"outline"}, {"2", "4", "8", "16"}, numbers(0, 6), numbers(0, 1)},
       {{"head"}, numbers(0, 13)},
       {{"rest"}, numbers(0, 6)},
       {{"noise"}, Words{"cool", "hot"}, Words{"new", "again"}, numbers(0, 9)},
-      {Words{"lookup", "both"}},
+      {Words{"lookup", "both", "slot"}},
   };
   Words names;
   for (const auto& kind : kinds) {
@@ -66,7 +69,8 @@ inline std::vector<std::string> feature_names() {
 
 struct Candidate {
   int token;
-  uint8_t count, features[11];  // Three from matches, three from n-grams, four from the head, and one from the noise.
+  // Three from matches, three from n-grams, five from outlines, four from the head, and one from the noise.
+  uint8_t count, features[16];
 
   void add(int feature) {
     if (count < sizeof features) features[count++] = feature;
@@ -78,8 +82,7 @@ class Evidence {
   std::vector<Candidate> candidates;
 
   void add_matches(const std::vector<Match>& matches, const Tokens& tokens, int prompt_length) {
-    const auto worse = [](Match a, Match b) { return a.length != b.length ? a.length < b.length : a.position < b.position; };
-    const auto latest = std::max_element(matches.begin(), matches.end(), worse);
+    const auto latest = std::max_element(matches.begin(), matches.end());
     double total = 0;
     for (Match match : matches) total += match.length * match.length;
     for (Match first : matches) {
@@ -89,7 +92,7 @@ class Evidence {
       int votes = 0, weight = 0;
       for (Match match : matches)
         if (tokens[match.position] == candidate.token)
-          ++votes, weight += match.length * match.length, best = std::max(best, match, worse);
+          ++votes, weight += match.length * match.length, best = std::max(best, match);
       const int size = bucket(kLengths, best.length);
       const int standing = best.position == latest->position ? 0 : best.length == latest->length ? 1 : 2;
       candidate.add(kMatch + size * 3 + standing);
@@ -98,10 +101,21 @@ class Evidence {
     }
   }
 
-  void add_ngram(int order, const NgramCache::Entry& entry) {
-    for (int i = 0; i < NgramCache::kRanked; ++i)
-      if (const double chance = entry.probabilities[i]; chance >= kLeastChance)
-        of(entry.tokens[i]).add(kHabit + ((order - 1) * 7 + bucket(kChances, chance)) * 2 + (entry.visits > 1));
+  // `first` is the cache's kind of feature.
+  void add_ngrams(Feature first, const NgramCache& cache, const Tokens& ending, const Slots& slots) {
+    for (size_t place = 0; place < cache.orders.size(); ++place) {
+      const NgramCache::Entry* entry = cache.recall(ending, cache.orders[place]);
+      for (int i = 0; entry && i < NgramCache::kRanked; ++i) {
+        const double chance = entry->probabilities[i];
+        if (const int token = slots.filled(entry->tokens[i]); token >= 0 && chance >= kLeastChance)
+          of(token).add(first + (place * 7 + bucket(kChances, chance)) * 2 + (entry->visits > 1));
+      }
+    }
+  }
+
+  void mark_slots(const Slots& slots) {
+    for (Candidate& candidate : candidates)
+      if (slots.find(candidate.token)) candidate.add(kSlot);
   }
 
   void add_head(const std::vector<Chance>& guesses) {

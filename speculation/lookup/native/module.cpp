@@ -1,4 +1,4 @@
-// The Python binding of the lookup. `NativeLookupDrafter` in ../drafter.py is its only caller.
+// The Python binding of the lookup. Its callers are `NativeLookupDrafter` in ../drafter.py, and the SPD head's `Hints`.
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 
@@ -10,7 +10,7 @@
 namespace {
 
 // Raise this whenever an argument list changes, here and in __init__.py.
-constexpr int kInterfaceVersion = 1;
+constexpr int kInterfaceVersion = 2;
 
 struct Release {
   void operator()(PyObject* object) const { Py_DecRef(object); }
@@ -20,11 +20,11 @@ using Owned = std::unique_ptr<PyObject, Release>;
 // What all of a drafter's sequences share.
 struct Shared {
   Confidence confidence[4];  // By situation: 2 if the sequence samples, plus 1 if the head has guessed.
-  NgramCache ngrams;
+  NgramCache ngrams{{1, 2, 3}, 1 << 17}, outlines{{2, 4, 8, 16}, 1 << 18};
   Owned guess_type;
   size_t most_guesses;
   // Scratch space, kept so that a call allocates nothing.
-  Tokens ending;
+  Tokens ending, outline;
   std::vector<Match> matches;
   std::vector<Chance> chances;
   Evidence evidence;
@@ -36,6 +36,7 @@ struct Text {
   int prompt_length;
   double temperature;
   TextIndex index;
+  Slots slots;
 
   const Tokens& caught_up() {
     for (Py_ssize_t i = index.tokens.size(), size = PyList_Size(tokens.get()); i < size; ++i)
@@ -119,13 +120,18 @@ PyObject* shared(PyObject*, PyObject* args) {
   return PyErr_Occurred() ? nullptr : wrap(std::move(made));
 }
 
-// text(the sequence's list of tokens, the length of its prompt, its temperature)
+// text(the sequence's list of tokens, the length of its prompt, its temperature, and a flat list of
+// each slot token with its two symbols)
 PyObject* text(PyObject*, PyObject* args) {
   auto made = std::make_unique<Text>();
-  PyObject* tokens;
-  if (!PyArg_ParseTuple(args, "O!id", &PyList_Type, &tokens, &made->prompt_length, &made->temperature)) return nullptr;
+  PyObject *tokens, *slots;
+  if (!PyArg_ParseTuple(args, "O!idO!", &PyList_Type, &tokens, &made->prompt_length, &made->temperature, &PyList_Type,
+                        &slots))
+    return nullptr;
   made->tokens.reset(Py_NewRef(tokens));
-  return wrap(std::move(made));
+  const auto at = [&](Py_ssize_t index) { return int(PyLong_AsLong(PyList_GetItem(slots, index))); };
+  for (Py_ssize_t i = 0; i + 2 < PyList_Size(slots); i += 3) made->slots.add({at(i), at(i + 1), at(i + 2)});
+  return PyErr_Occurred() ? nullptr : wrap(std::move(made));
 }
 
 bool has_arguments(Py_ssize_t count, Py_ssize_t expected) {
@@ -150,8 +156,10 @@ PyObject* guesses(PyObject*, PyObject* const* args, Py_ssize_t count) {
   evidence.candidates.clear();
   text->index.matches(s->ending, s->matches);
   evidence.add_matches(s->matches, tokens, text->prompt_length);
-  for (int order = 1; order <= NgramCache::kOrders; ++order)
-    if (const auto* entry = s->ngrams.recall(s->ending, order)) evidence.add_ngram(order, *entry);
+  evidence.add_ngrams(kHabit, s->ngrams, s->ending, text->slots);
+  text->slots.outline(s->ending, s->outline);
+  evidence.add_ngrams(kOutline, s->outlines, s->outline, text->slots);
+  evidence.mark_slots(text->slots);
   const int situation = 2 * (text->temperature > 0) + !s->chances.empty();
   if (!s->chances.empty()) evidence.add_head(s->chances);
   if (text->temperature > 0) evidence.add_noise(key, text->temperature);
@@ -173,6 +181,12 @@ PyObject* learn(PyObject*, PyObject* const* args, Py_ssize_t count) {
   const int token = PyLong_AsLong(args[3]);
   if (!read_chances(args[4], s->chances)) return nullptr;
   s->ngrams.note(text->caught_up(), s->chances);
+  for (Chance& chance : s->chances) {
+    if (!text->temperature) chance.probability = (chance.probability + (chance.token == token)) / 2;
+    if (const auto* slot = text->slots.find(chance.token)) chance.token = slot->symbol;
+  }
+  text->slots.outline(text->index.tokens, s->outline);
+  s->outlines.note(s->outline, s->chances);
   if (args[2] != Py_None) {
     char* bytes;
     Py_ssize_t size;
@@ -187,10 +201,29 @@ PyObject* learn(PyObject*, PyObject* const* args, Py_ssize_t count) {
   return PyErr_Occurred() ? nullptr : Py_NewRef(Py_None);
 }
 
+// hint(text, node) mirrors `hint` in ../../spd/copying.py.
+PyObject* hint(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  constexpr long kKinds = 1 + 3 * (std::size(kLengths) + 1);
+  static Tokens ending;  // Scratch space, which the GIL guards.
+  static std::vector<Match> matches;
+  if (!has_arguments(count, 2)) return nullptr;
+  Text* text = unwrap<Text>(args[0]);
+  if (!text || !read_ending(text->caught_up(), args[1], ending)) return nullptr;
+  text->index.matches(ending, matches);
+  if (matches.empty()) return PyLong_FromLong(0);
+  const Tokens& tokens = text->index.tokens;
+  const Match best = *std::max_element(matches.begin(), matches.end());
+  size_t votes = 0;
+  for (Match match : matches) votes += tokens[match.position] == tokens[best.position];
+  const int agreement = votes < matches.size() ? 0 : std::min<int>(votes, 2);
+  return PyLong_FromLong(tokens[best.position] * kKinds + 1 + 3 * bucket(kLengths, best.length) + agreement);
+}
+
 PyMethodDef methods[] = {{"shared", shared, METH_VARARGS, nullptr},
                          {"text", text, METH_VARARGS, nullptr},
                          {"guesses", (PyCFunction)(void*)guesses, METH_FASTCALL, nullptr},
                          {"learn", (PyCFunction)(void*)learn, METH_FASTCALL, nullptr},
+                         {"hint", (PyCFunction)(void*)hint, METH_FASTCALL, nullptr},
                          {nullptr, nullptr, 0, nullptr}};
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_lookup", nullptr, -1, methods};
 

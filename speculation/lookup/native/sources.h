@@ -1,8 +1,9 @@
-// The lookup's two sources of candidates. They mirror ../matches.py and ../ngrams.py, which explain them.
+// The lookup's sources of candidates. They mirror ../matches.py, ../ngrams.py and ../templates.py, which explain them.
 #pragma once
 
 #include <algorithm>
 #include <array>
+#include <bitset>
 #include <cstdint>
 #include <unordered_map>
 #include <vector>
@@ -43,6 +44,9 @@ inline const int* last_few(const Tokens& tokens, int count) {
 
 struct Match {
   int position, length;
+
+  // The best match is the most recent of the longest.
+  bool operator<(Match other) const { return length != other.length ? length < other.length : position < other.position; }
 };
 
 class TextIndex {
@@ -89,7 +93,8 @@ class TextIndex {
 
 class NgramCache {
  public:
-  static constexpr int kOrders = 3, kRanked = 4;
+  static constexpr int kRanked = 4;
+  const std::vector<int> orders;
 
   struct Entry {
     uint64_t key;
@@ -97,15 +102,18 @@ class NgramCache {
     float probabilities[kRanked];
   };
 
+  // `entries` is a power of two.
+  NgramCache(std::vector<int> orders, size_t entries) : orders(orders), mask_(entries - 1), table_(entries) {}
+
   const Entry* recall(const Tokens& ending, int order) const {
     const uint64_t key = key_of(ending, order);
-    return table_[key % kSlots].key == key ? &table_[key % kSlots] : nullptr;
+    return table_[key & mask_].key == key ? &table_[key & mask_] : nullptr;
   }
 
   void note(const Tokens& ending, const std::vector<Chance>& best) {
-    for (int order = 1; order <= kOrders; ++order) {
+    for (int order : orders) {
       const uint64_t key = key_of(ending, order);
-      Entry& entry = table_[key % kSlots];
+      Entry& entry = table_[key & mask_];
       if (entry.key != key) entry = {key, 0, {}, {}};
       const int visits = entry.visits = std::min(entry.visits + 1, kMemory);
       means_.clear();
@@ -124,12 +132,57 @@ class NgramCache {
   }
 
  private:
-  static constexpr int kSlots = 1 << 17, kMemory = 8;
+  static constexpr int kMemory = 8;
 
   static uint64_t key_of(const Tokens& ending, int order) {
     return TupleHash().add(&order, &order + 1).add(last_few(ending, order), ending.data() + ending.size()).value();
   }
 
-  std::vector<Entry> table_ = std::vector<Entry>(kSlots);
+  const uint64_t mask_;
+  std::vector<Entry> table_;
   std::vector<Chance> means_;  // Scratch space for `note`.
+};
+
+class Slots {
+ public:
+  static constexpr int kAnySlot = 1 << 30;
+
+  struct Slot {
+    int token, symbol, ending;
+  };
+
+  void add(Slot slot) {
+    slots_.push_back(slot);
+    may_have_.set(slot.token % may_have_.size());
+  }
+
+  const Slot* find(int token) const {
+    if (may_have_[token % may_have_.size()])
+      for (const Slot& slot : slots_)
+        if (slot.token == token) return &slot;
+    return nullptr;
+  }
+
+  // Returns -1 if this prompt has no such slot.
+  int filled(int symbol) const {
+    if (symbol < kAnySlot) return symbol;
+    for (const Slot& slot : slots_)
+      if (slot.symbol == symbol) return slot.token;
+    return -1;
+  }
+
+  void outline(const Tokens& text, Tokens& symbols) const {
+    const Slot* slot = nullptr;
+    symbols.clear();
+    for (const int* token = last_few(text, TextIndex::kLongest); token != text.data() + text.size(); ++token) {
+      const bool was_in_slot = slot;
+      slot = find(*token);
+      if (!slot || !was_in_slot) symbols.push_back(slot ? kAnySlot : *token);
+    }
+    if (slot) symbols.back() = slot->ending;
+  }
+
+ private:
+  std::vector<Slot> slots_;
+  std::bitset<1024> may_have_;  // It rules out most tokens without a search.
 };

@@ -3,7 +3,7 @@
 import mmap
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from math import ceil, prod
 from typing import Any
 
@@ -122,10 +122,11 @@ class NativeLinear(Linear):
         gate: Gate,
     ) -> None:
         # `fixed` holds raw addresses, so these references keep the tensors alive.
-        self._parts, self._norm, self._bias = parts, norm, bias
+        self._parts, self.norm, self._bias = parts, norm, bias
         self._bits = [part.view(SAME_SIZE[part.element_size()]).numpy() for part in parts]
         self._packing, (outputs, self._inputs) = packing, shape
         self._width = outputs // 2 if gate else outputs
+        self._twin = partial(NativeLinear, backend, parts, packing, shape, bias=bias, gate=gate)
         weight, scales, zeros = [*(part.data_ptr() for part in parts), 0, 0][:3]
         self.fixed = (
             backend.avx2,
@@ -158,6 +159,13 @@ class NativeLinear(Linear):
         if self._packing is None:
             return weight.float()
         return Packed(self._packing, weight.contiguous().view(torch.uint8), *rest).unpacked(torch.float32)
+
+    def with_norm(self, norm: Norm) -> Linear:
+        return self._twin(norm=norm)
+
+    def overwrite(self, weight: Tensor) -> None:
+        (panels,) = self._parts
+        _fill_panels(panels, weight, 0)
 
 
 class NativeCache(Cache):

@@ -57,3 +57,6 @@ class TorchLinear(Linear):
         if isinstance(self.weight, Packed):
             return self.weight[indices].unpacked(self.dtype)
         return F.embedding(indices, self.weight)
+
+    def overwrite(self, weight: Tensor) -> None:
+        fill(self.weight, [weight])

@@ -1,0 +1,1 @@
+"""The default method, which chooses a drafter from what there is for the model."""

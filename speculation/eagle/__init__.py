@@ -1,0 +1,1 @@
+"""EAGLE-3 drafters, and the drafting loop that they share with MTP layers."""

@@ -1,0 +1,1 @@
+"""`speculation.learn`: an SPD head that is fitted to the job's own text while the job runs."""
