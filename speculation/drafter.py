@@ -28,9 +28,6 @@ class Learner(ABC):
     def spend(self, job_seconds: float) -> None:
         """Called before each tick, with the time of all ticks so far, its own included. It works for its share."""
 
-    @abstractmethod
-    def close(self) -> None: ...
-
 
 class Drafter:
     """Guesses draft tokens. This base class never guesses.

@@ -97,6 +97,9 @@ class Method:
         rows = self.typical_rows
         policy.drafter.require_hit_rate(timings.tick_with_head(rows, self.passes) / timings.tick(rows) - 1)
 
+    def close(self) -> None:
+        """Called at least once when the pipeline has unloaded or failed, even if it failed before loading."""
+
     def settings(self) -> dict[str, Any]:
         """Returns the settings to show in the run's report."""
         width = "tuned" if self.tuned else self.width

@@ -284,6 +284,7 @@ class Pipeline:
         self._engine = None
         torch.set_num_threads(self._callers_threads)
         gc.set_threshold(self._callers_gc_threshold)
-        if (driver := vars(self).pop("driver", None)) and driver.drafter.learner:
-            driver.drafter.learner.close()
+        if method := vars(self).get("method"):
+            method.close()
+        vars(self).pop("driver", None)
         vars(self).pop("_worker", None)

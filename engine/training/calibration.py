@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from spd.configs.schema import DEFAULT_MODEL, SamplingParams
 from spd.engine.llm import LLM
 from spd.engine.requests.prompts import Style, request_maker
-from spd.engine.training.topics import random_topic, topic_start
+from spd.engine.training.topics import random_topic, topic_start, with_words
 from spd.speculation.drafter import MOST_GUESSES, Drafter
 from spd.speculation.lookup.confidence import PRIOR, Confidence, Evidence
 from spd.speculation.lookup.drafter import LookupDrafter
@@ -23,6 +23,13 @@ from spd.stages.families import describe_model
 from spd.stages.loading.source import Source
 
 TEMPERATURES = (0.0, 0.0, 0.0, 0.0, 1.0, 1.0, 0.7, 0.3)
+# Jobs that fill one template line after line, for the weights of the outlines.
+TEMPLATES = (
+    "Is the word<word> a noun, a verb or an adjective? Answer in one sentence.",
+    "Draft a two-line note that invites the<word> team to a talk on<word>.",
+    "Make a YAML entry with the keys title, topic and tag, for a book on<word> and<word>.",
+)
+LINES = 24
 RATES = (0.1, 0.05, 0.02, 0.01, 0.005, 0.002)  # learning rates, each used for one epoch
 
 Examples = dict[str, list[tuple[Evidence, int]]]  # keyed by the situation that `evidence` names
@@ -65,13 +72,14 @@ def main() -> None:
     topics = [random_topic(random.Random(f"prior/{number}"), maker) for number in range(96)]
     with LLM(stages=2, speculation="none") as llm:
         starts = [topic_start(maker, topic, Style()) for topic in topics]
-        rests = llm.generate(starts, [SamplingParams(1.0, 50, seed=1, max_tokens=t.most_tokens) for t in topics])
+        rests = llm.generate(starts, [SamplingParams(1.0, top_k=50, seed=1, max_tokens=t.most_tokens) for t in topics])
     questions = [topic.question(rest.text) for topic, rest in zip(topics, rests, strict=True)]
-    temperatures = TEMPERATURES * (len(questions) // len(TEMPERATURES))
+    choose = random.Random(0)
+    lines = [with_words(template, choose, maker) for template in TEMPLATES for _ in range(LINES)]
+    lengths = enumerate([200] * len(questions) + [48] * len(lines))
+    settings = [SamplingParams(TEMPERATURES[i % len(TEMPERATURES)], seed=i, max_tokens=most) for i, most in lengths]
     with LLM(stages=2, speculation=method, max_batch=12) as llm:
-        llm.generate(
-            questions, [SamplingParams(temperature=t, seed=i, max_tokens=200) for i, t in enumerate(temperatures)]
-        )
+        llm.generate(questions + lines, settings)
     PRIOR.write_text(json.dumps({name: fit(each) for name, each in sorted(method.examples.items())}, indent=0) + "\n")
 
 

@@ -1,7 +1,7 @@
 """What a chat model invents its own training questions from: an opening that it continues, and a frame around that."""
 
 import random
-from collections.abc import Callable
+import re
 from typing import NamedTuple
 
 from spd.engine.requests.prompts import RequestMaker, Style
@@ -91,16 +91,19 @@ def random_topic(choose: random.Random, maker: RequestMaker) -> Topic:
     passages = [Topic(choose.choice(PASSAGE_OPENINGS), 176, frame) for frame in PASSAGE_FRAMES]
     sentences = [Topic(choose.choice(PASSAGE_OPENINGS), 32, frame) for frame in SENTENCE_FRAMES]
     topic = choose.choice(questions + passages + sentences)
-    assert maker.tokenizer
-    word = _random_word(choose, maker.tokenizer.decode, maker.vocab_size)
-    return topic._replace(opening=topic.opening.replace(WORD, word))
+    return topic._replace(opening=with_words(topic.opening, choose, maker))
 
 
-def _random_word(choose: random.Random, decode: Callable[[list[int]], str], vocab_size: int) -> str:
-    """Returns a word with its leading space, or the start of one. A vocabulary that has few words may give none."""
-    # The lower ids are the commoner tokens.
-    texts = (decode([choose.randrange(min(vocab_size, 20_000))]) for _ in range(32))
-    return next((text for text in texts if len(text) > 5 and text[0] == " " and text[1:].isalpha()), "")
+def with_words(text: str, choose: random.Random, maker: RequestMaker) -> str:
+    """Replaces each WORD by a word with its leading space, or the start of one. A small vocabulary may give none."""
+
+    def word(_: object) -> str:
+        assert maker.tokenizer
+        # The lower ids are the commoner tokens.
+        pieces = (maker.tokenizer.decode([choose.randrange(min(maker.vocab_size, 20_000))]) for _ in range(32))
+        return next((piece for piece in pieces if len(piece) > 5 and piece[0] == " " and piece[1:].isalpha()), "")
+
+    return re.sub(WORD, word, text)
 
 
 def topic_start(maker: RequestMaker, topic: Topic, style: Style) -> list[int]:

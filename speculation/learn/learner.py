@@ -15,7 +15,6 @@ import torch
 from safetensors import SafetensorError
 
 from spd.speculation.drafter import Learner
-from spd.speculation.learn import folder
 from spd.speculation.learn.drafter import LearningDrafter
 from spd.speculation.learn.sample import EXCERPT_TOKENS
 from spd.speculation.spd import trainer
@@ -53,7 +52,6 @@ class HeadLearner(Learner):
         """`start` has random weights unless the drafter `is_active`."""
         self._drafter, self._sample, self._target = drafter, drafter.sample, target
         self._config, self._path, self._share, self._progress = start.config, path, share, progress
-        self._lock = folder.claim(path)
         self._splits, self._choose = trainer.likely_splits(target.spec), random.Random(0)
         self._teacher = self._best_teacher = Teacher.of(target, start.token_ids.clone())
         self._network = trainer.new_network(start.config, target.spec, self._teacher.final_norm, 0, start.copies)
@@ -78,12 +76,6 @@ class HeadLearner(Learner):
             seconds = time.perf_counter() - start
             self._credit -= seconds
             self._progress.seconds += seconds
-
-    def close(self) -> None:
-        self._work = iter(())
-        self._lock.close()
-        if not self._progress.rounds:
-            log.warning("The job was too short to learn from, so %s is as it was.", self._path)
 
     def record(self) -> None:
         """It has no graphs."""

@@ -1,8 +1,9 @@
 """`speculation=auto` with `speculation.learn`."""
 
+import logging
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 
@@ -19,6 +20,8 @@ from spd.speculation.spd.method import find_head
 from spd.speculation.spd.network import Network
 from spd.speculation.stored import target_digest, target_shape
 from spd.stages.errors import InputError
+
+log = logging.getLogger(__name__)
 
 SHARE = 0.1
 VOCABULARY = 4096
@@ -50,6 +53,7 @@ class LearnMethod(LookupMethod):
     share: float
     is_trained: bool
     progress: Progress = field(default_factory=Progress)
+    lock: IO[str] | None = None
 
     @classmethod
     def from_settings(cls, setup: MethodSetup) -> Method:
@@ -71,10 +75,17 @@ class LearnMethod(LookupMethod):
 
     def head_drafter(self, context: DriverContext, guesses: int) -> Drafter:
         assert self.head
+        self.lock = folder.claim(self.folder)
         drafter = LearningDrafter(self.head, context, guesses, self.is_trained)
         drafter.learner = HeadLearner(drafter, self.head, context.target, self.folder, self.share, self.progress)
         drafter.is_active &= (self.head.config.training.get("held_out_acceptance") or 1) >= LEAST_HIT_RATE
         return drafter
+
+    def close(self) -> None:
+        if self.lock and not self.lock.closed:
+            self.lock.close()
+            if not self.progress.rounds:
+                log.warning("The job was too short to learn from, so %s has gained nothing.", self.folder)
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"learn": str(self.folder), "learn_share": self.share}

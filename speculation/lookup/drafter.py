@@ -125,6 +125,7 @@ class LookupDrafter(MergingDrafter):
             evidence = features.with_head(evidence, head_guesses)
         if tree.sampler.temperature:
             features.from_noise(evidence, draw)
+        features.from_recurrence(evidence, notes.index)
         return situation(tree.sampler.temperature > 0, bool(head_guesses)), evidence
 
     def guesses(self, tree: Tree, node: Node) -> list[Guess]:

@@ -8,7 +8,7 @@ from bisect import bisect
 from collections.abc import Sequence
 
 from spd.speculation.lookup.confidence import Evidence
-from spd.speculation.lookup.matches import longest
+from spd.speculation.lookup.matches import TextIndex, longest
 from spd.speculation.lookup.templates import Slots, filled
 from spd.speculation.sampling import Draw
 from spd.speculation.tree import Guess
@@ -18,6 +18,7 @@ SHARES = (0.15, 0.4, 0.65, 0.99)
 CHANCES = (0.03, 0.08, 0.2, 0.4, 0.65, 0.9)
 HEAD_CHANCES = (0.01, 0.02, 0.04, 0.07, 0.12, 0.2, 0.3, 0.45, 0.6, 0.75, 0.87, 0.95, 0.99)
 UNIFORMS = (0.03, 0.1, 0.25, 0.45, 0.65, 0.8, 0.9, 0.96, 0.99)
+RARITIES = (500, 2000, 8000)  # These are token ids. In most tokenizers, a higher id is a rarer token.
 LEAST_CHANCE = 0.005
 
 
@@ -90,3 +91,9 @@ def from_noise(evidence: Evidence, draw: Draw) -> None:
         # noise.
         counted = "again" if features[-1].startswith(("rest", "both")) else "new"
         evidence[token] = [*features, f"noise {warmth} {counted} {bisect(UNIFORMS, value)}"]
+
+
+def from_recurrence(evidence: Evidence, index: TextIndex) -> None:
+    """A rare token is far likelier in a text that has used it before, whatever came before it there."""
+    for token, features in evidence.items():
+        features.append(f"seen {index.has(token):d} {bisect(RARITIES, token)}")

@@ -47,3 +47,7 @@ class TextIndex:
             if len(found) >= KEPT:
                 break
         return found
+
+    def has(self, token: int) -> bool:
+        """Whether the token occurred before the text's last one, as of the last query."""
+        return hash((token,)) in self._places

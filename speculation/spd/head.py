@@ -35,10 +35,11 @@ class Head:
         else:
             self._aggregators = [load.linear({"aggregator": hidden}, 2 * anchors * hidden)]
             rows = map(target.lm_head.rows, self.token_ids.split(256))
-            self.lm_head = backend.linear(rows, vocabulary, hidden, norm=load.norm("norm", hidden))
+            norm = load.norm("norm", hidden)
+            self.lm_head = backend.linear(rows, vocabulary, hidden, norm=norm)
         self._copy_gate = None
         if stored.copies:
-            self._copy_gate = load.linear({"copy_gate": 1}, hidden, self.lm_head.norm)
+            self._copy_gate = load.linear({"copy_gate": 1}, hidden, norm)
             self._copy_biases = load.tensor("copy_biases", KINDS).to(
                 backend.device, backend.activation_dtype, copy=True
             )

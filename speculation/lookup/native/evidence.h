@@ -12,6 +12,7 @@ constexpr double kShares[] = {0.15, 0.4, 0.65, 0.99};
 constexpr double kChances[] = {0.03, 0.08, 0.2, 0.4, 0.65, 0.9};
 constexpr double kHeadChances[] = {0.01, 0.02, 0.04, 0.07, 0.12, 0.2, 0.3, 0.45, 0.6, 0.75, 0.87, 0.95, 0.99};
 constexpr double kUniforms[] = {0.03, 0.1, 0.25, 0.45, 0.65, 0.8, 0.9, 0.96, 0.99};
+constexpr double kRarities[] = {500, 2000, 8000};
 constexpr double kLeastChance = 0.005, kLearningRate = 0.01;
 
 template <size_t N>
@@ -29,7 +30,8 @@ enum Feature {
   kHead = kOutline + 4 * 7 * 2,
   kRest = kHead + 14,
   kNoise = kRest + 7,
-  kLookup = kNoise + 2 * 2 * 10,
+  kSeen = kNoise + 2 * 2 * 10,
+  kLookup = kSeen + 2 * 4,
   kBoth,
   kSlot,
   kFeatures
@@ -51,6 +53,7 @@ inline std::vector<std::string> feature_names() {
       {{"head"}, numbers(0, 13)},
       {{"rest"}, numbers(0, 6)},
       {{"noise"}, Words{"cool", "hot"}, Words{"new", "again"}, numbers(0, 9)},
+      {{"seen"}, numbers(0, 1), numbers(0, 3)},
       {Words{"lookup", "both", "slot"}},
   };
   Words names;
@@ -69,8 +72,8 @@ inline std::vector<std::string> feature_names() {
 
 struct Candidate {
   int token;
-  // Three from matches, three from n-grams, five from outlines, four from the head, and one from the noise.
-  uint8_t count, features[16];
+  // Three from matches, three from n-grams, five from outlines, four from the head, and two more.
+  uint8_t count, features[17];
 
   void add(int feature) {
     if (count < sizeof features) features[count++] = feature;
@@ -142,6 +145,11 @@ class Evidence {
       const double uniform = (((x ^ 1ull << 63) >> 12) + 0.5) * 0x1p-52;
       candidate.add(kNoise + ((temperature > 0.5) * 2 + again) * 10 + bucket(kUniforms, uniform));
     }
+  }
+
+  void add_recurrence(const TextIndex& index) {
+    for (Candidate& candidate : candidates)
+      candidate.add(kSeen + index.has(candidate.token) * 4 + bucket(kRarities, candidate.token));
   }
 
  private:

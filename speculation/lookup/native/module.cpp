@@ -163,6 +163,7 @@ PyObject* guesses(PyObject*, PyObject* const* args, Py_ssize_t count) {
   const int situation = 2 * (text->temperature > 0) + !s->chances.empty();
   if (!s->chances.empty()) evidence.add_head(s->chances);
   if (text->temperature > 0) evidence.add_noise(key, text->temperature);
+  evidence.add_recurrence(text->index);
   s->confidence[situation].probabilities(evidence, s->chances);
   sort_best_first(s->chances);
 

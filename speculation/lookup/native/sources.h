@@ -84,6 +84,8 @@ class TextIndex {
     }
   }
 
+  bool has(int token) const { return places_.count(TupleHash().add(&token, &token + 1).value()); }
+
  private:
   static constexpr int kOrders[] = {8, 4, 2, 1};
   static constexpr size_t kKept = 6;
