@@ -28,9 +28,8 @@ def prompts(count, first=0):
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
     """Small batches, and a clock on which every reading takes a millisecond, so that no test depends on real time."""
-    for name, value in {"BATCH_TOKENS": 192, "LEAST_TOKENS": 512, "LEAST_HELD_OUT_TOKENS": 128}.items():
+    for name, value in {"LEAST_ROUND": 6, "LEAST_TOKENS": 512, "LEAST_HELD_OUT_TOKENS": 128}.items():
         monkeypatch.setattr(learner, name, value)
-    monkeypatch.setattr(learner, "NEW_RATE", 0.03)
     monkeypatch.setattr(sample, "STAGED_ROWS", 100)
     clock = type("Clock", (), {"perf_counter": itertools.count(0, 0.001).__next__})
     monkeypatch.setattr(learner, "time", clock)
@@ -128,7 +127,7 @@ def test_a_head_that_is_overwritten_equals_one_that_is_loaded(llama, tmp_path, m
 
 
 def test_a_good_head_is_not_replaced_by_a_worse_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(learner, "TRAINED_RATE", 1.0)
+    monkeypatch.setattr(learner, "TRAINED_RATE", 100.0)
     with learning(tmp_path, width=1, head=ROOT / "tests/samples/head-v1") as llm:
         results, rounds = llm.generate(prompts(48), GREEDY), llm.report()["learning"]["rounds"]
     assert rounds and not any(each["used"] for each in rounds) and not (tmp_path / "config.json").exists()

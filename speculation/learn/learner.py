@@ -1,6 +1,7 @@
 """Fits a head to the sample between ticks, a little at a time, and keeps it when held-out text says that it is better.
 
-There is no last step at which to lower the learning rate, so the candidate is a running average of the weights.
+There is no last step at which to lower the learning rate, so the candidate is a running average of the weights. The
+optimizer is Adam, because a job has time for only a few dozen of Muon's costly steps, and for many small ones.
 """
 
 import logging
@@ -26,11 +27,13 @@ from spd.stages.loading.loader import Target
 
 log = logging.getLogger(__name__)
 
-BATCH_TOKENS = 2048
+BATCH_TOKENS = 128  # A step takes whole excerpts, until it has at least this many answer tokens.
 EPOCHS = 5  # It trains on at most this many times as many tokens as it was given, however much time there is.
 LEAST_TOKENS, LEAST_HELD_OUT_TOKENS = 4096, 512
-NEW_RATE, TRAINED_RATE = 0.01, 0.004  # The learning rates of a new head, and of one that has been trained before.
-LEAST_ROUND, LONGEST_ROUND = 6, 64  # The steps between two trials on held-out text. In between, it is a third of all.
+# The matrices' learning rates times the hidden size, for a new head and for one that has been trained before.
+NEW_RATE, TRAINED_RATE = 0.7, 0.3
+VECTOR_RATE, WEIGHT_DECAY = 0.01, 0.1
+LEAST_ROUND, LONGEST_ROUND = 48, 512  # The steps between two trials on held-out text. In between, it is half of all.
 LEAST_EFFORT = 1 / 16  # A round that brings no better head halves the share of time, down to this part of it.
 
 
@@ -58,8 +61,11 @@ class HeadLearner(Learner):
         if drafter.is_active:
             self._network.start_from(start.tensors)
         self._average, self._best = (deepcopy(self._network).requires_grad_(False) for _ in range(2))
-        self._has_best, self._rate = drafter.is_active, TRAINED_RATE if drafter.is_active else NEW_RATE
-        self._optimizers = trainer.optimizers_for(self._network, self._rate)
+        self._has_best = drafter.is_active
+        self._rates = VECTOR_RATE, (TRAINED_RATE if drafter.is_active else NEW_RATE) / target.spec.hidden_size
+        vectors, matrices = ([w for w in self._network.parameters() if w.dim() == dim] for dim in (1, 2))
+        groups = [{"params": vectors, "weight_decay": 0}, {"params": matrices, "weight_decay": WEIGHT_DECAY}]
+        self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
         self._steps, self._effort = 0, 1.0
         self._job_seconds = self._credit = 0.0
         self._work: Iterator[bool] = self._rounds()
@@ -112,7 +118,7 @@ class HeadLearner(Learner):
             yield False
         while True:
             self._choose_vocabulary()
-            for _ in range(min(LONGEST_ROUND, max(LEAST_ROUND, self._steps // 3))):
+            for _ in range(min(LONGEST_ROUND, max(LEAST_ROUND, self._steps // 2))):
                 while self._progress.tokens + BATCH_TOKENS > EPOCHS * sample.tokens_given:
                     yield False
                 yield from self._step()
@@ -139,18 +145,18 @@ class HeadLearner(Learner):
             yield True
         self._progress.tokens += tokens
         self._steps += 1
-        self._update(self._rate * min(1, 2 * self._steps / WARM_UP_STEPS))
+        self._update(min(1, self._steps / WARM_UP_STEPS))
         with torch.no_grad():
             for average, weight in zip(self._average.parameters(), self._network.parameters(), strict=True):
-                average.lerp_(weight, max(0.02, 8 / (self._steps + 7)))
+                average.lerp_(weight, max(0.005, 8 / (self._steps + 7)))
         yield True
 
-    def _update(self, rate: float) -> None:
+    def _update(self, part_of_rate: float) -> None:
         torch.nn.utils.clip_grad_norm_(self._network.parameters(), 1.0)
-        for optimizer in self._optimizers:
-            optimizer.param_groups[0]["lr"] = rate
-            optimizer.step()
-            optimizer.zero_grad(set_to_none=False)
+        for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
+            group["lr"] = part_of_rate * rate
+        self._optimizer.step()
+        self._optimizer.zero_grad(set_to_none=False)
 
     def _acceptances(self, heads: list[tuple[Network, Teacher]]) -> Generator[bool, None, list[float]]:
         """Measures the heads on the same held-out text, which none of them has been trained on."""

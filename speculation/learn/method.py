@@ -25,8 +25,8 @@ log = logging.getLogger(__name__)
 
 SHARE = 0.1
 VOCABULARY = 4096
-# The driver keeps five float32 copies of the head: the weights, their gradient, momentum and average, and the best.
-COPIES_IN_16_BITS = 10
+# The driver keeps six float32 copies of the head: the weights, their gradient, two moments, the average and the best.
+COPIES_IN_16_BITS = 12
 
 
 def blank_head(setup: MethodSetup) -> StoredHead:
@@ -35,9 +35,9 @@ def blank_head(setup: MethodSetup) -> StoredHead:
     config = HeadConfig(
         target=setup.source.name,
         target_shape=target_shape(spec),
-        anchors=sorted({0, spec.num_layers // 4, spec.num_layers // 2, spec.num_layers}),
+        anchors=sorted({0, spec.num_layers // 2, spec.num_layers}),
         layers=1,
-        intermediate_size=2 * spec.hidden_size,
+        intermediate_size=spec.hidden_size,
         target_digest=target_digest(setup.source, spec) if setup.read_weights else None,
         window=EXCERPT_TOKENS,
     )
