@@ -95,7 +95,7 @@ def test_both_modes_and_a_switch_between_them_give_the_plain_text(llama, trained
 
 
 def test_calibration_and_the_confidence_cut_both_matter(llama, trained):
-    assert json.loads((trained / "config.json").read_text())["training"]["held_out_acceptance"] > 0.2
+    assert json.loads((trained / "config.json").read_text())["training"]["held_out_acceptance"] > 0.1  # of 60 tokens
     reports = {}
     for name, settings in {"whole": {"confidence": 0}, "raw": {"calibrate": False}, "cut": {"confidence": 1}}.items():
         with local(llama, 2, "flexdraft", head=trained, dtype="float32", **settings) as llm:

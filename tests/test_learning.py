@@ -28,8 +28,10 @@ def prompts(count, first=0):
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
     """Small batches, and a clock on which every reading takes a millisecond, so that no test depends on real time."""
-    for name, value in {"LEAST_ROUND": 6, "LEAST_TOKENS": 512, "LEAST_HELD_OUT_TOKENS": 128}.items():
+    for name, value in {"BATCH_TOKENS": 40, "LEAST_ROUND": 16, "LEAST_TOKENS": 512}.items():
         monkeypatch.setattr(learner, name, value)
+    monkeypatch.setattr(learner, "LEAST_HELD_OUT_TOKENS", 128)
+    monkeypatch.setattr(learner, "LEAST_EFFORT", 1.0)  # Trials on so little text often fail by chance.
     monkeypatch.setattr(sample, "STAGED_ROWS", 100)
     clock = type("Clock", (), {"perf_counter": itertools.count(0, 0.001).__next__})
     monkeypatch.setattr(learner, "time", clock)
@@ -50,7 +52,7 @@ def ticks(results):
 
 @pytest.mark.parametrize("settings", [{"kernels": "native"}, {"kernels": "torch", "passes": 0}], ids=str)
 def test_a_job_learns_a_head_that_saves_ticks_and_the_next_job_starts_with_it(tmp_path, settings):
-    job, fresh = prompts(96), prompts(8, first=1000)
+    job, fresh = prompts(144), prompts(8, first=1000)
     with local(MODEL, 2, "lookup", width=2, dtype="float32", kernels=settings["kernels"]) as llm:
         cold, plain = llm.generate(fresh, GREEDY), llm.generate(job, GREEDY)
     with learning(tmp_path / "new", width=2, **settings) as llm:
@@ -61,7 +63,7 @@ def test_a_job_learns_a_head_that_saves_ticks_and_the_next_job_starts_with_it(tm
     assert accepted(results[:8]) == 0 and accepted(results[-16:]) > 0.35
     rounds = report["learning"]["rounds"]
     assert not rounds[0]["used"] and rounds[0]["held_out_acceptance"] < 0.25 < rounds[-1]["held_out_acceptance"]
-    assert report["learning"]["tokens"] <= learner.EPOCHS * 96 * 48 and json.dumps(report)
+    assert report["learning"]["tokens"] <= learner.EPOCHS * 144 * 48 and json.dumps(report)
     assert json.loads((tmp_path / "new/config.json").read_text())["version"] == 1
     for again in ({"learn": tmp_path / "new"}, {"head": tmp_path / "new"}):
         with local(MODEL, 2, "auto", width=2, dtype="float32", **again) as llm:
@@ -128,8 +130,10 @@ def test_a_head_that_is_overwritten_equals_one_that_is_loaded(llama, tmp_path, m
 
 def test_a_good_head_is_not_replaced_by_a_worse_one(tmp_path, monkeypatch):
     monkeypatch.setattr(learner, "TRAINED_RATE", 100.0)
+    monkeypatch.setattr(learner, "LEAST_EFFORT", 0.25)
     with learning(tmp_path, width=1, head=ROOT / "tests/samples/head-v1") as llm:
         results, rounds = llm.generate(prompts(48), GREEDY), llm.report()["learning"]["rounds"]
+        assert llm.pipeline.driver.drafter.learner._effort < 1
     assert rounds and not any(each["used"] for each in rounds) and not (tmp_path / "config.json").exists()
     assert accepted(results[-8:]) > 0.3
 

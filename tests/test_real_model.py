@@ -64,7 +64,7 @@ def test_the_bundled_head_is_accepted(llm, shared):
     for path in sorted((shared / "data/eval").glob("*.jsonl")):
         prompts += [json.loads(line)["turns"][0] for line in islice(path.read_text().splitlines(), 0, None, 40)]
     results = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=96))
-    assert sum(r.stats["accepted"] for r in results) / sum(r.stats["drafted"] for r in results) > 0.4
+    assert sum(r.stats["accepted"] for r in results) / sum(r.stats["drafted"] for r in results) > 0.5
 
 
 def test_the_bundled_arbitrator_suits_its_models_and_keeps_some_mismatches(llm):
