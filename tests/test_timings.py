@@ -108,7 +108,7 @@ def test_the_time_of_a_row_decides_the_width(llama, monkeypatch):
         monkeypatch.setattr(tuning, "assemble", lambda *_, stage=stage: Timings([stage] * 2, flat(0), flat(0)))
         with local(llama, 2, "lookup", max_batch=1) as llm:
             results = llm.generate([[1, 2, 3]] * 2, SamplingParams(max_tokens=60))
-        accepted.append(results[1].stats["accepted"])
+        accepted.append(sum(result.stats["accepted"] for result in results))
     assert accepted[0] > accepted[1] > 10 and accepted[2] == 0
 
 

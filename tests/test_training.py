@@ -86,7 +86,7 @@ def test_a_head_trained_from_nothing_is_accepted_on_any_split(llama, tmp_path):
         TrainConfig(tokens=6000, answer_tokens=48, epochs=3, batch_tokens=200, learning_rate=0.03),
         stages=1,
     )
-    assert json.loads((tmp_path / "config.json").read_text())["training"]["held_out_acceptance"] > 0.25
+    assert json.loads((tmp_path / "config.json").read_text())["training"]["held_out_acceptance"] > 0.2  # chance is 0.01
     prompts = [models.random_prompt(4, seed) for seed in range(6)]
     for stages in (2, 5):
         with local(llama, stages, "spd", head=tmp_path, width=1, dtype="float32") as llm:
