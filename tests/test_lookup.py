@@ -66,6 +66,13 @@ def test_slots_are_what_recent_prompts_lack():
     assert list(finder.find([7, 1])) == [1]
 
 
+def test_a_name_stays_a_slot_through_a_run_of_lines_that_share_it():
+    finder = templates.SlotFinder()
+    for name in range(100, 100 + templates.RECENT_PROMPTS):
+        finder.find([1, name, 2])
+    assert [list(finder.find([1, 50, 2])) for _ in range(12)] == [[50]] * 12
+
+
 @pytest.mark.parametrize("kind", [lookup.LookupDrafter, lookup.NativeLookupDrafter])
 def test_a_line_fills_an_earlier_answer_with_its_own_slots(kind):
     """No slot token is ever seen twice, and the answers put other words around them than the prompts do."""

@@ -1,6 +1,6 @@
 """Lets the lookup match against earlier answers, although each line of a job fills its template's slots differently.
 
-A *slot* is a run of a prompt's tokens that most recent prompts lack, such as a name. An answer's *outline* is its text
+A *slot* is a run of a prompt's tokens that are not in its template, such as a name. An answer's *outline* is its text
 with each run of slot tokens replaced by one symbol. Outlines repeat from line to line where the texts do not. The
 n-gram cache of outlines also holds symbols as next tokens, and each sequence fills those from its own prompt.
 """
@@ -14,6 +14,9 @@ from spd.speculation.tree import Guess
 ORDERS = (2, 4, 8, 16)
 ENTRIES = 1 << 18
 RECENT_PROMPTS = 16
+# A token is the template's if this share of the recent prompts have it. A job runs lines with one prefix together, so
+# a name near the start of the prompt can be in more than half of them.
+TEMPLATE_SHARE = 0.8
 MOST_SLOT_TOKENS = 64  # A prompt with more distinct ones is a document, and not a filled template.
 ANY_SLOT = 1 << 30  # This symbol and all others lie above every token id.
 
@@ -36,7 +39,7 @@ class SlotFinder:
     def find(self, prompt: Sequence[int]) -> Slots:
         """Returns the prompt's slot tokens, and adds it to the recent prompts."""
         counts, distinct = self._counts, set(prompt)
-        rare = {token for token in distinct if 2 * counts[token] < len(self._prompts)}
+        rare = {token for token in distinct if counts[token] < TEMPLATE_SHARE * len(self._prompts)}
         self._prompts.append(distinct)
         counts.update(distinct)
         if len(self._prompts) > RECENT_PROMPTS:

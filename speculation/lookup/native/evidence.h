@@ -72,8 +72,9 @@ inline std::vector<std::string> feature_names() {
 
 struct Candidate {
   int token;
-  // Three from matches, three from n-grams, five from outlines, four from the head, and two more.
-  uint8_t count, features[17];
+  // Three from matches, three from n-grams, four from the head, and three more. Each of the four outlines may add two,
+  // since it can hold the token both as itself and as a slot's symbol.
+  uint8_t count, features[21];
 
   void add(int feature) {
     if (count < sizeof features) features[count++] = feature;
