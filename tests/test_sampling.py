@@ -1,5 +1,6 @@
 """Sampled text follows the target's exact distribution, and a seed fixes it."""
 
+import random
 from collections import Counter
 from dataclasses import asdict
 from itertools import product
@@ -22,7 +23,7 @@ from spd.speculation import rules
 from spd.speculation.sampling.ratio import Proposal, by_ratio
 from spd.speculation.sampling.sampler import PROPOSAL, Draw, Sampler, settings_of
 from spd.stages.backends.native.sampler import NativeSampler
-from spd.stages.backends.sampler import Settings
+from spd.stages.backends.sampler import SamplingRow, Settings
 from tests import models
 from tests.drafters import Oracle, local, scattered
 from tests.heads import random_flex, random_head
@@ -226,3 +227,16 @@ def test_penalties_count_every_token_of_an_accepted_block(llama):
         (result,) = llm.generate([prompt], settings)
     assert result.token_ids == answer != models.greedy(llama, tuple(prompt), 40)
     assert result.stats["accepted"] == 39
+
+
+@pytest.mark.parametrize("size", [5, 96, 5000])
+def test_the_native_ranking_is_pytorchs(size):
+    choose, logits = random.Random(size), 3 * torch.randn(48, size, generator=torch.Generator().manual_seed(0))
+    rows = [
+        SamplingRow(choose.choice([0.3, 1, 2]), *map(choose.choice, ([0, 0, 3, 50], [1, 0.9, 0.2], [0, 0, 0.1])), key)
+        for key in range(40)
+    ]
+    settings, tokens = Settings.of(rows + [SamplingRow()] * 8, CPU), 7 * torch.arange(size)
+    ours, theirs = (KERNELS.rank(each, settings, tokens, min(8, size), True) for each in (logits, logits.double()))
+    assert torch.equal(ours[0][theirs[1] > 0], theirs[0][theirs[1] > 0]) and torch.equal(ours[1] > 0, theirs[1] > 0)
+    assert torch.allclose(ours[1], theirs[1], rtol=2e-3)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -66,13 +65,7 @@ class GuessRanker:
         self.run(levels, [LINE.pack(*SamplingRow())] * rows, False)
 
     def _compute(self, hidden: Tensor, settings: Settings, noisy: bool) -> Tensor:
-        kernels, precise = self._kernels, self._backend.precise_dtype
-        scores = self.lm_head(hidden, settings.probes).to(precise)
-        if noisy:
-            scores = kernels.filtered(scores, settings)
-            if self._ratio_rule:
-                self.distributions = scores.softmax(1)
-            scores = kernels.perturbed(scores, settings, self._token_ids)
-        columns, total = kernels.likeliest(scores.to(precise), self.count)
-        chances = (scores.gather(1, columns) - total).exp()
-        return torch.stack([self._token_ids[columns].double(), chances.double()])
+        logits = self.lm_head(hidden, settings.probes).to(self._backend.precise_dtype)
+        if noisy and self._ratio_rule:
+            self.distributions = self._kernels.filtered(logits, settings).softmax(1)
+        return self._kernels.rank(logits, settings, self._token_ids, self.count, noisy)

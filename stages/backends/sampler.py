@@ -90,3 +90,12 @@ class SamplerKernels(ABC):
     @abstractmethod
     def likeliest(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """Returns each row's top `count` tokens, best first, and its logsumexp: [rows, count] and [rows, 1]."""
+
+    def rank(self, logits: Tensor, settings: Settings, tokens: Tensor, count: int, noisy: bool) -> Tensor:
+        """Returns float64 [2, rows, count]: each row's best `tokens` under its filters and noise, and their softmax.
+
+        `noisy` says whether any row samples. Where the filters leave too few tokens, the others have probability 0.
+        """
+        scores = self.perturbed(self.filtered(logits, settings), settings, tokens) if noisy else logits
+        columns, total = self.likeliest(scores.to(logits.dtype), count)
+        return torch.stack([tokens[columns].double(), (scores.gather(1, columns) - total).exp().double()])

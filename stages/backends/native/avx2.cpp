@@ -39,5 +39,5 @@ inline void interleave(Vec even, Vec odd, float* to) {
 #pragma clang attribute pop
 #endif
 
-const Kernels kAvx2 = {linear, attention, layers, read_through, choose, likeliest};
+const Kernels kAvx2 = {linear, attention, layers, read_through, choose, likeliest, rank};
 #endif

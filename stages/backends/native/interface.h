@@ -11,7 +11,7 @@
 #include <vector>
 
 // Raise this whenever an argument list or a layout changes, here and in __init__.py.
-constexpr int kInterfaceVersion = 3;
+constexpr int kInterfaceVersion = 4;
 
 // A matrix is stored in panels of 16 outputs: [outputs / 16][inputs][16]. In a KV cache block, each head's keys form
 // one panel, with the 16 slots as its outputs.
@@ -83,13 +83,19 @@ struct LayersCall {
   int rows, threads;
 };
 
-struct ChoiceCall {
-  const float* logits;
-  int size;
+// It has the fields of SamplingRow in ../sampler.py.
+struct SamplingRow {
   double temperature;
-  int top_k;  // A value of `size` turns top-k off.
+  int64_t top_k;
   double top_p, min_p;
-  long long key;
+  int64_t key, hidden_row, probe;
+};
+
+struct ChoiceCall {
+  const float* logits;          // [rows][size]
+  const SamplingRow* settings;  // [rows], or null if all are greedy
+  int rows, size;
+  int count;  // the tokens to list for each row, at most `size`
 };
 
 // y = x W^T, for some consecutive panels of W.
@@ -116,8 +122,9 @@ struct Kernels {
   void (*attention)(const AttentionCall&);
   void (*layers)(const LayersCall&);
   float (*read_through)(const char* memory, long bytes, int streams, int threads);
-  int (*choose)(const ChoiceCall&);
-  double (*likeliest)(const float* logits, int size, int count, int* best);
+  void (*choose)(const ChoiceCall&, int64_t* chosen);
+  void (*likeliest)(const ChoiceCall&, int64_t* best, float* totals);
+  void (*rank)(const ChoiceCall&, const int64_t* tokens, double* results);
 };
 
 extern const Kernels kPortable;

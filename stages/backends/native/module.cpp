@@ -97,22 +97,30 @@ PyObject* read_through(PyObject*, PyObject* args) {
   return PyFloat_FromDouble(kernels(true).read_through(memory, bytes, streams, threads));
 }
 
+#define CHOICE_FORMAT "(nniii)"
+#define CHOICE_FIELDS(c) &c.logits, &c.settings, &c.rows, &c.size, &c.count
+
 PyObject* choose(PyObject*, PyObject* args) {
   ChoiceCall c;
-  if (!PyArg_ParseTuple(args, "nididdL", &c.logits, &c.size, &c.temperature, &c.top_k, &c.top_p, &c.min_p, &c.key))
-    return nullptr;
-  return PyLong_FromLong(kernels(true).choose(c));
+  int64_t* chosen;
+  if (!PyArg_ParseTuple(args, CHOICE_FORMAT "n", CHOICE_FIELDS(c), &chosen)) return nullptr;
+  return without_gil([&] { kernels(true).choose(c, chosen); });
 }
 
 PyObject* likeliest(PyObject*, PyObject* args) {
-  const float* logits;
-  int size, count;
-  if (!PyArg_ParseTuple(args, "nii", &logits, &size, &count)) return nullptr;
-  std::vector<int> best(count);
-  const double total = kernels(true).likeliest(logits, size, count, best.data());
-  PyObject* tokens = PyList_New(count);
-  for (int i = 0; tokens && i < count; ++i) PyList_SetItem(tokens, i, PyLong_FromLong(best[i]));
-  return Py_BuildValue("Nd", tokens, total);
+  ChoiceCall c;
+  int64_t* best;
+  float* totals;
+  if (!PyArg_ParseTuple(args, CHOICE_FORMAT "nn", CHOICE_FIELDS(c), &best, &totals)) return nullptr;
+  return without_gil([&] { kernels(true).likeliest(c, best, totals); });
+}
+
+PyObject* rank(PyObject*, PyObject* args) {
+  ChoiceCall c;
+  const int64_t* tokens;
+  double* results;
+  if (!PyArg_ParseTuple(args, CHOICE_FORMAT "nn", CHOICE_FIELDS(c), &tokens, &results)) return nullptr;
+  return without_gil([&] { kernels(true).rank(c, tokens, results); });
 }
 
 PyMethodDef methods[] = {{"linear", linear, METH_VARARGS, nullptr},
@@ -122,6 +130,7 @@ PyMethodDef methods[] = {{"linear", linear, METH_VARARGS, nullptr},
                          {"read_through", read_through, METH_VARARGS, nullptr},
                          {"choose", choose, METH_VARARGS, nullptr},
                          {"likeliest", likeliest, METH_VARARGS, nullptr},
+                         {"rank", rank, METH_VARARGS, nullptr},
                          {nullptr, nullptr, 0, nullptr}};
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", nullptr, -1, methods};
 

@@ -55,4 +55,4 @@ inline void narrow(float x, Half* to) {
 #include "choice.h"
 }  // namespace
 
-const Kernels kPortable = {linear, attention, layers, read_through, choose, likeliest};
+const Kernels kPortable = {linear, attention, layers, read_through, choose, likeliest, rank};

@@ -1,13 +1,12 @@
 """Sampling through the native kernels, for float32 logits on a CPU. Other logits go to PyTorch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from spd.stages.backends import native
-from spd.stages.backends.sampler import SamplingRow, Settings
+from spd.stages.backends.sampler import Settings
 from spd.stages.backends.torch.sampler import TorchSampler
 
 
@@ -15,30 +14,36 @@ def _suits(logits: Tensor) -> bool:
     return logits.is_cpu and logits.dtype == torch.float32 and not native.MISSING
 
 
-def _row_addresses(logits: Tensor) -> range:
-    """Returns the address of each row. The logits must be contiguous float32, and the caller must keep them alive."""
-    return range(logits.data_ptr(), logits.data_ptr() + logits.nbytes, 4 * logits.shape[1])
-
-
-def _choose(logits: Tensor, rows: Sequence[SamplingRow]) -> Tensor:
-    logits, size = logits.contiguous(), logits.shape[1]
-    tokens = [
-        native.kernels.choose(address, size, temperature, min(top_k or size, size), top_p, min_p, key)
-        for address, (temperature, top_k, top_p, min_p, key, _, _) in zip(_row_addresses(logits), rows, strict=True)
-    ]
-    return torch.from_numpy(np.array(tokens, np.int64))
+def _run(kernel: Callable[..., None], logits: Tensor, settings: Settings | None, count: int, *others: Tensor) -> None:
+    """`others` are the kernel's own contiguous tensors."""
+    logits, table = logits.contiguous(), settings.table.contiguous() if settings else None
+    call = logits.data_ptr(), 0 if table is None else table.data_ptr(), *logits.shape, count
+    kernel(call, *(each.data_ptr() for each in others))
 
 
 class NativeSampler(TorchSampler):
     def choose(self, logits: Tensor, settings: Settings) -> Tensor:
-        return _choose(logits, settings.rows) if settings.rows and _suits(logits) else super().choose(logits, settings)
+        if not _suits(logits):
+            return super().choose(logits, settings)
+        _run(native.kernels.choose, logits, settings, 1, tokens := torch.empty(len(logits), dtype=torch.int64))
+        return tokens
 
     def greedy(self, logits: Tensor) -> Tensor:
-        return _choose(logits, [SamplingRow()] * len(logits)) if _suits(logits) else super().greedy(logits)
+        if not _suits(logits):
+            return super().greedy(logits)
+        _run(native.kernels.choose, logits, None, 1, tokens := torch.empty(len(logits), dtype=torch.int64))
+        return tokens
 
     def likeliest(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
         if not _suits(logits):
             return super().likeliest(logits, count)
-        logits = logits.contiguous()
-        rows = [native.kernels.likeliest(row, logits.shape[1], count) for row in _row_addresses(logits)]
-        return torch.tensor([row[0] for row in rows], dtype=torch.int64), torch.tensor([row[1:] for row in rows])
+        best, totals = torch.empty(len(logits), count, dtype=torch.int64), logits.new_empty(len(logits), 1)
+        _run(native.kernels.likeliest, logits, None, count, best, totals)
+        return best, totals
+
+    def rank(self, logits: Tensor, settings: Settings, tokens: Tensor, count: int, noisy: bool) -> Tensor:
+        if not (_suits(logits) and tokens.dtype == torch.int64):
+            return super().rank(logits, settings, tokens, count, noisy)
+        results = torch.empty(2, len(logits), count, dtype=torch.float64)
+        _run(native.kernels.rank, logits, settings, count, tokens.contiguous(), results)
+        return results
