@@ -69,6 +69,8 @@ class SpeculationConfig:
     threshold: float | None = None
     learn: str | None = None
     learn_share: float | None = None
+    draft_quantization: str | None = None
+    draft_vocabulary: int | None = None
 
 
 @dataclass

@@ -62,6 +62,8 @@ class LLM:
         adapter: str | PathLike[str] | None = None,
         learn: str | PathLike[str] | None = None,
         learn_share: float | None = None,
+        draft_quantization: str | None = None,
+        draft_vocabulary: int | None = None,
     ) -> None:
         method = (lambda _: speculation) if isinstance(speculation, Method) else None
         config = Config(
@@ -96,6 +98,8 @@ class LLM:
                 threshold=threshold,
                 learn=None if learn is None else str(learn),
                 learn_share=learn_share,
+                draft_quantization=draft_quantization,
+                draft_vocabulary=draft_vocabulary,
             ),
             cache=CacheConfig(memory_fraction, cache_tokens, prefix),
         )

@@ -27,6 +27,7 @@ class MethodSetup(NamedTuple):
     read_weights: bool  # This is False for `task=doctor`, which must not download the target's weights.
     # Returns a model's map from token to id, or None if the model has no tokenizer.
     vocabulary_of: Callable[[Source], dict[str, int] | None]
+    kernels: str
 
 
 class DriverContext(NamedTuple):
@@ -58,6 +59,14 @@ class Needs:
     unproven: str | None = None  # Names a drafter whose files do not prove that it fits. It is tried on a text at load.
 
 
+class Offer(NamedTuple):
+    """A drafter that spd has chosen unasked. If it cannot be had or does not pay, the job runs without it."""
+
+    name: str
+    fetch: Callable[[], None]  # It raises InputError if it fails.
+    fallback: "Method"  # It has the same taps and width, so that one plan serves both.
+
+
 @dataclass
 class Method:
     """Plain decoding if `name` is "none". `Policy` explains the settings from `width` to `least_hit_rate`."""
@@ -76,12 +85,15 @@ class Method:
     extra: int = 0  # How far a round may exceed the width, if the others of its group are that much shorter.
     # If the measured times may choose `passes`: the ticks that a text takes with each number of them, in any unit.
     ticks_by_passes: dict[int, float] = field(default_factory=dict)
+    deepens: bool = False  # Whether each pass adds a level. Measured times then decide on each pass by itself.
     least_hit_rate: float = 0.0  # If this is set, the drafter's passes rest for a sequence in which they hit less.
 
     needs: Needs = Needs()
     make_drafter: Callable[[DriverContext], Drafter] | None = None
     make_arbiter: Callable[[DriverContext], Arbiter] | None = None  # An arbiter takes the place of `rule`.
+    offer: Offer | None = None
 
+    advice: str | None = None  # Sentences that tell the user of a better drafter.
     reported: dict[str, Any] = field(default_factory=dict)  # Settings of its own, for the run's report.
     lossy: dict[str, Any] = field(default_factory=dict)  # What an arbiter's text depends on, for a job's fingerprint.
     figures: dict[str, Any] = field(default_factory=dict)  # Fields for the report, which its parts keep up to date.
@@ -110,6 +122,7 @@ class Method:
         return {
             "method": self.name,
             "head": None,
+            "model": None,
             "width": width,
             "passes": self.passes,
             "rule": self.rule,

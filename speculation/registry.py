@@ -55,10 +55,17 @@ def unread_settings(settings: SpeculationConfig, read: tuple[str, ...]) -> list[
 
 
 def choose_method(setup: "MethodSetup") -> "Method":
-    settings = setup.settings
+    from spd.stages.weights.quantising import PACKINGS
+
+    settings, packings = setup.settings, (*PACKINGS, "none")
     method = entry(settings.method)
     if settings.rule not in ("seeded", "ratio"):
         raise InputError(f"speculation.rule={settings.rule} is not known. Use seeded or ratio.")
+    if settings.draft_quantization not in (None, *packings):
+        raise InputError(
+            f"speculation.draft_quantization={settings.draft_quantization} is not known. "
+            f"Use one of: {', '.join(packings)}."
+        )
     for key in unread_settings(settings, ("width", *method.reads)):
         readers = " or ".join(name for name in METHODS if key in entry(name).reads)
         raise InputError(
@@ -67,9 +74,9 @@ def choose_method(setup: "MethodSetup") -> "Method":
     return method.from_settings(setup)
 
 
-def count_setting(settings: SpeculationConfig, key: str, default: int) -> int:
-    """Returns a setting that must be an integer of 0 or more, or `default` if it is not set."""
+def count_setting(settings: SpeculationConfig, key: str, default: int, least: int = 0) -> int:
+    """Returns a setting that must be a whole number, or `default` if it is not set."""
     value = getattr(settings, key)
-    if value is not None and (type(value) is not int or value < 0):
-        raise InputError(f"speculation.{key} must be 0 or more, not {value!r}.")
+    if value is not None and (type(value) is not int or value < least):
+        raise InputError(f"speculation.{key} must be {least} or more, not {value!r}.")
     return default if value is None else value

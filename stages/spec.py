@@ -148,6 +148,10 @@ class ModelSpec:
         return self.vocab_size * self.hidden_size
 
     @property
+    def parameters(self) -> int:
+        return sum(map(self.layer_parameters, range(self.num_layers))) + (2 - self.tied) * self.embedding_parameters
+
+    @property
     def layer_costs(self) -> list[int]:
         """What one token reads in each layer, in parameters. A packed one counts by its share of 16 bits."""
         return [self.layer_bytes(layer, 2, active=True) // 2 for layer in range(self.num_layers)]

@@ -12,7 +12,6 @@ from safetensors.torch import load_file, save_file
 
 from spd import InputError, SamplingParams
 from spd.speculation.methods.eagle.drafter import Places
-from spd.speculation.policy.schedules import WIDEST
 from spd.speculation.policy.timings import Timings
 from spd.speculation.tree import Node
 from tests import models
@@ -252,9 +251,8 @@ def test_auto_finds_the_mtp_layer_and_does_without_one_that_was_dropped(mtp, tmp
         local(dropped, speculation="mtp")
 
 
-@pytest.mark.parametrize(("stages", "pass_seconds", "passes"), [(2, 0.15, 3), (2, 0.001, 6), (8, 0.5, 0), (1, 9, 1)])
-def test_the_passes_follow_from_the_measured_times(mtp, monkeypatch, stages, pass_seconds, passes):
-    monkeypatch.setitem(WIDEST, "cpu", 16)
+@pytest.mark.parametrize(("stages", "pass_seconds", "passes"), [(2, 0.15, 8), (8, 0.5, 0), (1, 9, 8)])
+def test_the_passes_follow_from_the_measured_times(mtp, stages, pass_seconds, passes):
     with local(**mtp, stages=stages) as llm:
         llm.pipeline.driver.policy.tune(
             Timings([[1.0] * 5] * (stages - 1) + [[0.4] * 5], [0.1] * 5, [pass_seconds] * 5)

@@ -1,9 +1,12 @@
 """`speculation=auto` with a draft model, which scores the trees' new nodes while earlier ones are in flight."""
 
+from statistics import mean
+
 import pytest
 import torch
 
 from spd import InputError, SamplingParams
+from spd.speculation.policy.timings import MEASURED_ROWS, Timings
 from tests import models
 from tests.drafters import drafter_of, local, without_lookup
 from tests.standin.ticks import counted_ticks, most
@@ -38,7 +41,7 @@ def spy_on_guesses(llm):
     [
         {"stages": 1, "width": 4},
         {"stages": 2, "width": 1, "dedicated_head": True},
-        {"stages": 3, "width": 5, "passes": 0, "dtype": "float32"},
+        {"stages": 3, "width": 5, "passes": 0, "dtype": "float32", "draft_quantization": "none"},
         {"stages": 4, "width": 4, "passes": 2, "max_rows": 6},
         {"stages": 2, "width": 3, "cache_tokens": 96},
     ],
@@ -77,6 +80,56 @@ def test_it_takes_fewer_ticks_than_rounds_or_the_lookup(llama, blurred):
     in_flight = ticks("auto", draft_model=blurred, width=8, passes=1)
     assert in_flight < 0.85 * min(ticks("draft", draft_model=blurred, width=width) for width in (4, 8))
     assert in_flight < 0.7 * ticks("lookup", width=8)
+
+
+@pytest.mark.parametrize(
+    ("method", "settings", "packed"),
+    [
+        ("auto", {}, "int8"),
+        ("auto", {"draft_quantization": "int4", "draft_vocabulary": 40}, "int4"),
+        ("auto", {"kernels": "torch"}, None),
+        ("minedraft", {}, "int8"),
+        ("draft", {"rule": "ratio"}, None),
+    ],
+    ids=str,
+)
+def test_a_draft_model_is_packed_where_the_text_cannot_tell(llama, method, settings, packed):
+    with local(llama, 2, method, draft_model=llama, width=3, dtype="float32", **settings) as llm:
+        seen = spy_on_guesses(llm) if method == "auto" else []
+        (result,) = llm.generate([PROMPTS[1]], SamplingParams(max_tokens=40))
+        assert llm.report()["settings"]["speculation"]["draft_quantization"] == packed
+    assert models.is_greedy(llama, PROMPTS[1], result.token_ids) and result.stats["accepted"] > 20
+    guessed = {guess.token for _, guesses in seen for guess in guesses}
+    assert guessed.isdisjoint(range(40, 56)) == (method != "auto" or "draft_vocabulary" in settings)
+
+
+def tuned(llm, draft_pass):
+    policy = llm.pipeline.driver.policy
+    policy.tune(Timings([[1.0] * 5], [0.0] * 5, draft_pass))
+    return policy
+
+
+def test_measured_times_decide_on_each_pass(llama, blurred):
+    ticks, passes = [], []
+    for seconds in (0.002, 0.05, 0.3):
+        with local(llama, 1, "auto", draft_model=blurred) as llm:
+            policy, counts = tuned(llm, [seconds] * 5), []
+            policy.record = lambda *rest, p=policy, run=policy.record, c=counts: c.append(p._passes) or run(*rest)
+            ticks.append(total(llm.generate([PROMPTS[1]], SamplingParams(max_tokens=80)), "ticks"))
+        passes.append(counts)
+    assert ticks[0] < ticks[2] < 60 and len(set(passes[1])) > 2
+    assert mean(passes[0]) > mean(passes[1]) > mean(passes[2])
+
+
+def test_a_long_prompt_is_read_only_once_the_answer_may_repay_that(llama):
+    with local(llama, 1, "auto", draft_model=llama, prefix=False) as llm:
+        tuned(llm, [0.05 * rows for rows in MEASURED_ROWS])  # Ten tokens of a prompt cost what one token saves.
+        seen, starts = spy_on_guesses(llm), []
+        for length in (100, 500):
+            llm.generate([models.random_prompt(length)], SamplingParams(max_tokens=40))
+            starts.append(min(len(tokens) for tokens, _ in seen) - length)
+            seen.clear()
+    assert starts[0] == 1 and 18 <= starts[1] < 30
 
 
 def test_on_a_gpu_it_runs_in_graphs_and_adds_no_sync(cuda, unchecked, llama, blurred):

@@ -27,14 +27,15 @@ from spd.stages.weights.quantising import PACKINGS
 # READS lists the `speculation` settings that each spd contender reads. OPTIONS lists every contender's options.
 READS = {name: ("width", *entry(name).reads) for name in METHODS} | {"none": (), "chain": ("width",)}
 # `auto` has no `learn` here: a head that learnt would know the prompts by the second round.
-READS["auto"] = ("width", "model", *entry("spd").reads)
+READS["auto"] = ("width", "model", "draft_quantization", "draft_vocabulary", *entry("spd").reads)
 READS |= dict.fromkeys(("lockstep", "random"), ("width", "model"))
 SHARED = ("stages", "dedicated_head", "max_batch", "threads", "target", "prefix", "quantization")
 OPTIONS = {name: (*SHARED, *keys) for name, keys in READS.items()}
 OPTIONS["random"] += ("keep",)
 OPTIONS["transformers"] = ("dtype", "threads", "lookup", "max_batch")
 OPTIONS["llama.cpp"] = ("dtype", "threads", "lookup", "flash", "quantization")
-KINDS: dict[str, type] = dict.fromkeys(("dtype", "target", "model", "head", "rule", "quantization"), str)
+KINDS: dict[str, type] = dict.fromkeys(("dtype", "target", "model", "head", "rule"), str)
+KINDS |= dict.fromkeys(("quantization", "draft_quantization"), str)
 KINDS |= dict.fromkeys(("keep", "confidence", "threshold"), float)  # the others are whole numbers
 SWITCHES = ("dedicated_head", "calibrate", "prefix")
 LOSSY = ("cospec", "random")
@@ -108,7 +109,7 @@ class Contender:
         settings = {key: options.get(key, getattr(given.speculation, key)) for key in READS[self.method]}
         if "head" not in options and given.speculation.method in {"flexdraft", "cospec", "eagle"} - {self.method}:
             settings.pop("head", None)  # those weights suit no other method
-        if self.method == "auto" and "model" not in options:
+        if self.method == "auto" and "model" not in options and settings["model"] != "none":
             settings["model"] = None  # `speculation.model` is for the contenders that cannot do without one
         if "stages" in options:
             layout = replace(layout, stages=options["stages"], layers=None)

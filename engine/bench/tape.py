@@ -70,11 +70,12 @@ class Tape:
         self._blocking = self.given is None and choose_device(config) == "cpu"
         if not (self._blocking or config.max_rows):
             config = replace(config, max_rows=default_max_rows("cuda", find_model(config)[1]))
-        self.config = config
+        self.config, self._declines = config, False
         with self._pipeline(self._where_it_fits()) as pipeline:
             pipeline.plan = replace(pipeline.plan, timed=self.given is None, tunes_split=False)
             pipeline.load()
             self._plan, self._size = pipeline.plan, pipeline.size
+            self._declines = pipeline.method.offer is None
             self._block_size = pipeline.driver.target.backend.block_size
             timings = self.given or pipeline.timings
             assert timings
@@ -105,7 +106,8 @@ class Tape:
         make = self.trial.contender.baseline or choose_method
 
         def method(setup: MethodSetup) -> Method:
-            return make(setup if self._blocking else setup._replace(device="cuda"))
+            made = make(setup if self._blocking else setup._replace(device="cuda"))
+            return made.offer.fallback if made.offer and self._declines else made
 
         return Pipeline(config, method, launcher=launcher)
 

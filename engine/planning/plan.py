@@ -65,7 +65,7 @@ class Plan:
 
     def setup(self, config: Config) -> MethodSetup:
         """Rebuilds the `MethodSetup` that the method was chosen from, for a rank that has received only the plan."""
-        return _setup(config, self.source, self.spec, self.device, len(self.split))
+        return _setup(config, self.source, self.spec, self.device, len(self.split), self.kernels)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -153,8 +153,9 @@ def make_plan(config: Config, started_ranks: int | None, own_method: MethodMaker
         dtype = "float32"  # PyTorch's 16-bit matrix products are several times slower on most CPUs
 
     stages = _count_stages(config, started_ranks)
-    method = (own_method or choose_method)(_setup(config, source, spec, device, stages))
-    split = choose_split(config, spec, stages, method, getattr(torch, dtype).itemsize, _card_memory(config, device))
+    method = (own_method or choose_method)(_setup(config, source, spec, device, stages, kernels))
+    certain = method.offer.fallback if method.offer else method
+    split = choose_split(config, spec, stages, certain, getattr(torch, dtype).itemsize, _card_memory(config, device))
     max_rows = config.max_rows or max(default_max_rows(device, spec), method.widest)
     if max_rows < method.width and not method.tuned:
         raise InputError(f"speculation.width={method.width} is more than max_rows={max_rows}. Raise max_rows.")
@@ -205,8 +206,9 @@ def _count_stages(config: Config, started_ranks: int | None) -> int:
     return stages
 
 
-def _setup(config: Config, source: Source, spec: ModelSpec, device: str, stages: int) -> MethodSetup:
-    return MethodSetup(config.speculation, source, spec, device, stages, config.task != "doctor", _vocabulary_of)
+def _setup(config: Config, source: Source, spec: ModelSpec, device: str, stages: int, kernels: str) -> MethodSetup:
+    read_weights = config.task != "doctor"
+    return MethodSetup(config.speculation, source, spec, device, stages, read_weights, _vocabulary_of, kernels)
 
 
 def _vocabulary_of(source: Source) -> dict[str, int] | None:

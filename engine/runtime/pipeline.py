@@ -129,7 +129,9 @@ class Pipeline:
             ranks = self.launcher.connect(self.plan if self.is_driver else None)
             self.plan, self.device, self._topology = ranks[-1].plan, ranks[-1].device, ranks[-1].topology
             method = self.method if self.is_driver else None
-            loops, self.size, self.timings = load_ranks(self.config, self.launcher, ranks, method)
+            loops, self.size, method, self.timings = load_ranks(self.config, self.launcher, ranks, method)
+            if method:
+                self.method = method
             self._traces = [Trace(loop) for loop in loops if self.plan.trace]
             self.launcher.start([loop for loop in loops if isinstance(loop, Worker)])
         self._loaded = True

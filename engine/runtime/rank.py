@@ -61,6 +61,10 @@ class Rank:
         if isinstance(loop, Driver):
             loop.scheduler = Scheduler(size, backend.block_size, loop.policy)
 
+    def change_method(self, driver: Driver, size: CacheSize, method: Method) -> None:
+        driver.policy = self._policy(method, driver.target, driver.stage, size)
+        driver.scheduler = Scheduler(size, driver.target.backend.block_size, driver.policy)
+
     def time(self, loop: Worker | Driver) -> dict[str, Curve]:
         self.device.enter()
         return time_rank(loop, self.plan.max_rows)
@@ -89,8 +93,11 @@ class Rank:
         target.report_unused()
         target.lm_head  # noqa: B018 - loaded first, so that a tied embedding shares its weights
         stage = None if plan.dedicated_head else Stage(target, topology.layers[-1], plan.taps, size)
-        numbers = row_numbers(topology.stages, plan.max_rows)
-        context = DriverContext(target, stage, size, topology.stages, plan.max_rows, numbers)
-        policy = Policy.of(method, context, plan.decode_rows)
+        policy = self._policy(method, target, stage, size)
         scheduler = Scheduler(size, target.backend.block_size, policy)
         return Driver(topology, stage, target, policy, scheduler, self.transport, self.step)
+
+    def _policy(self, method: Method, target: LoadedModel, stage: Stage | None, size: CacheSize) -> Policy:
+        stages, max_rows = self.topology.stages, self.plan.max_rows
+        context = DriverContext(target, stage, size, stages, max_rows, row_numbers(stages, max_rows))
+        return Policy.of(method, context, self.plan.decode_rows)

@@ -1,10 +1,12 @@
 """Loads a process's ranks, sizes their caches, and times them."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from spd.configs.schema import Config
 from spd.engine.core.driver import Driver
 from spd.engine.core.worker import Worker
+from spd.engine.planning import offers
 from spd.engine.planning.memory import FreeMemory, fit_cache, size_cache
 from spd.engine.runtime import tuning
 from spd.engine.runtime.launcher import Launcher
@@ -17,6 +19,7 @@ from spd.stages.packet import CacheSize
 class Loaded(NamedTuple):
     loops: list[Worker | Driver]  # one for each rank
     size: CacheSize
+    method: Method | None  # only on the driver. It is the fallback if an offered drafter was declined.
     timings: Timings | None  # only on the driver, and only if the plan is `timed`
 
 
@@ -27,6 +30,7 @@ def load_ranks(config: Config, launcher: Launcher, ranks: list[Rank], method: Me
     if substitute:
         size = substitute.size
     else:
+        method = method and offers.if_it_arrives(offers.if_it_fits(config, plan, method, memories))
         size = launcher.share_size(size_cache(config, plan, method, memories, ceiling=measures) if method else None)
     loops = [rank.load(size, method) for rank in ranks]
     pairs = list(zip(ranks, loops, strict=True))
@@ -44,12 +48,15 @@ def load_ranks(config: Config, launcher: Launcher, ranks: list[Rank], method: Me
         curves = launcher.gather([rank.time(loop) for rank, loop in pairs])
         if method and isinstance(driver := loops[-1], Driver):
             timings = tuning.assemble(ranks[-1], curves, memories)
+            if (kept := offers.if_it_pays(method, timings)) is not method:
+                method, timings = kept, replace(timings, draft_pass=[0.0] * len(timings.draft_pass))
+                ranks[-1].change_method(driver, size, method)
             driver.policy.tune(timings)
             tuning.remember_split(config, plan, method, timings, memories)
     if substitute:
         for rank, loop in pairs:
             substitute.attach(loop, rank.coordinate.stage)
-    return Loaded(loops, size, timings)
+    return Loaded(loops, size, method, timings)
 
 
 def _gather(launcher: Launcher, own: list[FreeMemory]) -> list[FreeMemory]:

@@ -10,12 +10,14 @@ from spd.comm.store import Placement, torchrun_place
 from spd.configs.schema import Config, SpeculationConfig
 from spd.engine.planning.memory import FreeMemory, size_cache, warn_of_short_context
 from spd.engine.planning.needs import rank_needs
+from spd.engine.planning.offers import if_it_fits
 from spd.engine.planning.plan import Plan, make_plan
 from spd.engine.runtime import tuning
 from spd.engine.runtime.device import Device
 from spd.engine.runtime.group import transport_kind
 from spd.speculation.drafting.stored import needs_download
 from spd.speculation.method import Method
+from spd.speculation.registry import unread_settings
 from spd.stages.errors import InputError
 from spd.stages.execution.choice import block_size, make_backend
 from spd.stages.partition import layer_ranges
@@ -42,6 +44,7 @@ def doctor(config: Config) -> int:
     if fitting and not (launched or config.pipeline.stages or config.pipeline.layers):
         plan, method = make_plan(_with_stages(config, min(fitting)), None)
     memories = _devices(plan, free)
+    method = if_it_fits(config, plan, method, memories)
     _print_plan(config, plan, method, plan.kernels, memories, unfetched)
     code = _print_verdict(config, plan, method, memories)
     print(_stage_advice(plan, fitting, free))
@@ -60,6 +63,7 @@ def _for_this_machine(
         if per_node < plan.ranks:
             memory.device = f"{devices[place.rank].torch} on node {place.rank // per_node}"
 
+    method = if_it_fits(config, plan, method, memories)
     backend = make_backend(plan.kernels, devices[-1].torch, getattr(torch, plan.dtype), plan.graphs)
     between = "in-process" if local else transport_kind(plan.device, plan.transport, places[0]).name
     transport = "none" if plan.ranks == 1 else between
@@ -92,6 +96,10 @@ def _print_plan(
     else:
         used = [name for key in ("model", "head") if (name := method.settings().get(key))]
         print(f"speculation  {', with '.join([method.name, *used])}")
+    if method.offer:
+        print("             That is the model's small sibling. speculation.model=none declines it.")
+    elif method.advice:
+        print(f"             {method.advice}")
     print(f"\n{'rank':<6}{'layers':<10}{'weights':>10}{'cache per 1k tokens':>22}{'free':>11}  device")
     stages = layer_ranges(plan.split)
     for index, (needs, memory) in enumerate(zip(rank_needs(plan, method), memories, strict=True)):
@@ -123,6 +131,8 @@ def _with_stages(config: Config, stages: int) -> Config:
 def _fitting_stages(config: Config, plan: Plan, free: int) -> dict[int, int]:
     """Maps the stage counts that fit to their longest context, up to the first that holds the model's whole one."""
     fitting: dict[int, int] = {}
+    if config.speculation.method == "auto" and not unread_settings(config.speculation, ("width",)):
+        config = replace(config, speculation=replace(config.speculation, model="none"))  # A sibling need not fit.
     least = sum(plan.spec.layer_bytes(layer, 2) for layer in range(plan.spec.num_layers)) // max(1, free)
     logging.disable(logging.WARNING)  # These plans are only tried, so their warnings would mislead.
     try:

@@ -8,7 +8,7 @@ from spd.speculation.policy.schedules import in_rounds
 from spd.speculation.registry import count_setting
 from spd.stages.errors import InputError
 
-reads = ("model", "rule", "extra")
+reads = ("model", "rule", "draft_quantization", "extra")
 
 
 def from_settings(setup: MethodSetup) -> Method:

@@ -1,9 +1,11 @@
 """Decides whether a draft is worth a row in the packet, and whether drafting is worth its time at all."""
 
+from collections.abc import Iterable
 from enum import IntEnum
 from math import ceil
 
-from spd.speculation.policy.timings import MEASURED_ROWS, Timings, at
+from spd.speculation.method import Method
+from spd.speculation.policy.timings import MEASURED_ROWS, Timings, at, slope
 from spd.stages.spec import ModelSpec
 
 UNTIMED = [1.0, 1.1, 1.3, 2.0, 8.0]  # The relative times at MEASURED_ROWS until they are measured. They are a CPU's.
@@ -14,6 +16,7 @@ LEAST_YIELD = 0.15
 RETRY_YIELD = 0.25
 PAUSE_TICKS = 256
 SMOOTHING = 0.05
+ASSUMED_ACCEPTANCE = 0.75  # It only weighs a drafter's pass against its measured time.
 
 
 class Effort(IntEnum):
@@ -37,22 +40,32 @@ class RowCosts:
         """
         self._costs = [at(relative_times, rows) for rows in range(most_rows + 2)]
         self.least_price = (at(relative_times, 8) - 1) / 7 if least_price is None else least_price
-        slope = at(relative_times, MEASURED_ROWS[-1] + 1) - at(relative_times, MEASURED_ROWS[-1])
         # Attention is not shared between rows. Its multiply-adds run at about half the speed of a matrix product's.
         weights = sum(spec.layer_parameters(layer, active=True) for layer in range(spec.num_layers))
-        self._per_position = slope * 2 * sum(mixer.products_per_position for mixer in spec.mixers) / weights
+        products = sum(mixer.products_per_position for mixer in spec.mixers)
+        self._per_position = slope(relative_times) * 2 * products / weights
         self.free_rows = sum(cost <= NEARLY_FREE for cost in self._costs[1:])
         self._tokens, self._time = 0.5, 1.0
+        self.pass_time = 0.0  # If the policy decides on each pass by itself: a pass's time besides that of its rows.
 
     @classmethod
-    def of(cls, timings: Timings, passes: int, spec: ModelSpec, most_rows: int) -> "RowCosts":
-        times = [timings.tick_with_head(rows, passes) for rows in MEASURED_ROWS]
-        return cls([seconds / times[0] for seconds in times], spec, most_rows)
+    def of(cls, timings: Timings, method: Method, spec: ModelSpec, most_rows: int) -> "RowCosts":
+        by_pass = method.deepens and method.passes  # Each row then goes through only one of the passes.
+        times = [timings.tick_with_head(rows, 1 if by_pass else method.passes) for rows in MEASURED_ROWS]
+        costs = cls([seconds / times[0] for seconds in times], spec, most_rows)
+        costs.pass_time = timings.draft_pass[0] / times[0] if by_pass else 0.0
+        return costs
 
-    def record(self, rows: int, tokens: int) -> None:
-        """Updates the running averages with one decoding tick that sent `rows` rows and committed `tokens` tokens."""
+    def record(self, rows: int, passes: int, tokens: int) -> None:
+        """Updates the running averages with one decoding tick: the rows sent, the passes, and the tokens committed."""
         self._tokens += SMOOTHING * (tokens - self._tokens)
-        self._time += SMOOTHING * (self._costs[rows] - self._time)
+        self._time += SMOOTHING * (self._costs[rows] + (passes - 1) * self.pass_time - self._time)
+
+    def repays_pass(self, reaches: Iterable[float], rows: int) -> bool:
+        """Whether the drafts after nodes with these probabilities are worth a pass, in a packet that has `rows`."""
+        price = self.price(rows, 0)
+        gain = sum(max(0.0, ASSUMED_ACCEPTANCE * reach - price) for reach in reaches)
+        return gain >= self.pass_time * self._tokens / self._time
 
     def price(self, rows: int, position: int) -> float:
         """Returns the cost, in tokens, of adding one row at `position` to a packet that already has `rows` rows."""

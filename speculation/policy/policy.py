@@ -9,7 +9,7 @@ from spd.speculation.policy.budget import UNTIMED, BackOff, Effort, RowCosts
 from spd.speculation.policy.groups import Groups
 from spd.speculation.policy.growth import Growth
 from spd.speculation.policy.resting import Resting
-from spd.speculation.policy.timings import Timings
+from spd.speculation.policy.timings import Timings, slope
 from spd.speculation.rules import Rule
 from spd.speculation.sampling.readback import Readback
 from spd.speculation.tree import Node, Tree
@@ -37,7 +37,7 @@ class Policy:
         self._groups = Groups(method.groups, stages, max_rows // method.width) if method.groups else None
         siblings = method.siblings and spec.can_branch and not rule.judges_rounds
         self._growth = Growth(self.drafter, method.width + method.extra, siblings)
-        self._effort = Effort.HEAD
+        self._effort, self._passes = Effort.HEAD, 0
         self._price(RowCosts(UNTIMED, spec, max_rows) if method.tuned and self.drafts else None)
 
     @classmethod
@@ -52,10 +52,15 @@ class Policy:
             return
         if ticks := method.ticks_by_passes:
             method.passes = min(ticks, key=lambda n: ticks[n] * timings.tick_with_head(max(rows, n + 1), n))
-        self._price(RowCosts.of(timings, method.passes, self._spec, self.max_rows))
+        passes = method.passes
+        if passes and method.deepens:
+            passes, method.passes = 1, max(ticks)
+        self._price(RowCosts.of(timings, method, self._spec, self.max_rows))
         if isinstance(self.drafter, Resting):
             # At best, each right guess adds a token to a tick that would have had one.
-            self.drafter.require(timings.tick_with_head(rows, method.passes) / timings.tick(rows) - 1)
+            self.drafter.require(timings.tick_with_head(rows, passes) / timings.tick(rows) - 1)
+            if method.needs.models:  # Its drafts are taken to save half of each token's time.
+                self.drafter.prompt_cost = slope(timings.draft_pass) / (timings.plain_token(1) / 2)
 
     def pick(self, ready: list[Tree], running: int) -> list[Tree]:
         """Chooses the trees that send their root in this packet. `ready` has those with an unsent one, oldest first."""
@@ -78,6 +83,7 @@ class Policy:
 
         It chooses again after each pass of the drafter, which adds guesses after the drafts chosen so far.
         """
+        self._passes = 0
         if not (picked if self._groups else rows < self.max_rows):
             return []
         choose, passes = self._growth.choose, self._method.passes if self._effort is Effort.HEAD else 0
@@ -92,10 +98,13 @@ class Policy:
         blind, readback = None in [tree.root.head_guesses for tree in trees], Readback()
         drafts = [] if blind else choose(trees, free, self._costs)
         for _ in range(passes or blind):
-            if not (wanted := self._unevaluated(trees)):
+            if not (wanted := self._unevaluated(trees)) or not (blind or self._repays(wanted, rows + len(drafts))):
                 return drafts or choose(trees, free, self._costs)
             self._evaluate(running, wanted, readback)
             readback.fetch()
+            if all(node.head_guesses is None for _, node in wanted):  # The drafter rests, or can go no deeper.
+                return drafts or choose(trees, free, self._costs)
+            blind, self._passes = False, self._passes + 1
             for tree, node in reversed(drafts):
                 tree.retract(node)
             drafts = choose(trees, free, self._costs)
@@ -116,7 +125,7 @@ class Policy:
     def record(self, rows: int, tokens: int, accepted: int) -> None:
         """Records one decoding tick: the rows sent, the tokens committed, and how many of those were drafts."""
         if self._costs and self._back_off:
-            self._costs.record(min(rows, self.max_rows), tokens)
+            self._costs.record(min(rows, self.max_rows), self._passes, tokens)
             self._back_off.record(tokens, accepted)
 
     def flush(self, tree: Tree) -> None:
@@ -136,6 +145,11 @@ class Policy:
         self._costs, self._back_off = costs, BackOff(costs.free_rows, self.stages) if costs else None
         # Whether `beside` guesses after the nodes in flight, and so can skip work if it knows which were rejected.
         self.drafts_beside = self._method.name != "none" and not self._groups and not self._method.passes
+
+    def _repays(self, wanted: Wanted, rows: int) -> bool:
+        if not (self._costs and self._costs.pass_time):
+            return True
+        return self._costs.repays_pass((node.reach for _, node in wanted), min(rows, self.max_rows))
 
     def _evaluate(self, trees: Sequence[Tree], wanted: Wanted, readback: Readback) -> None:
         self.drafter.evaluate(trees, wanted, readback)

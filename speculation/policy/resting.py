@@ -12,6 +12,7 @@ from spd.speculation.tree import Guess, Tree
 REST_TOKENS = 128
 RETRY_MARGIN = 0.05
 SMOOTHING = 1 / 32
+SHORT_ANSWER = 32  # in tokens
 
 
 class Resting(Merged):
@@ -21,6 +22,9 @@ class Resting(Merged):
         self._floor = self.least_hit_rate = least_hit_rate
         self._hit_rates: dict[Tree, float] = {}
         self._rests_until: dict[Tree, int] = {}  # The position that each resting tree's root has to reach.
+        # What a draft model spends on a token of the prompt, as a share of what it saves on one of the answer. If a
+        # short answer would not repay a prompt, the model first rests until the answer has proved to be long.
+        self.prompt_cost = 0.0
 
     def require(self, hit_rate: float) -> None:
         """Raises the limit to what the measured time of a pass calls for."""
@@ -29,6 +33,10 @@ class Resting(Merged):
             self.learner.least_hit_rate = self.least_hit_rate
 
     def evaluate(self, trees: Sequence[Tree], wanted: Wanted, readback: Readback) -> None:
+        for tree, _ in wanted if self.prompt_cost else ():
+            if tree not in self._rests_until:
+                repaid_after = int(self.prompt_cost * (len(tree.tokens) - tree.table.cached))
+                self._rests_until[tree] = tree.root.position + repaid_after - SHORT_ANSWER
         if resting := {tree for tree, end in self._rests_until.items() if tree.root.position < end}:
             trees = [tree for tree in trees if tree not in resting]
             wanted = [each for each in wanted if each[0] not in resting]

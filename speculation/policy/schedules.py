@@ -4,14 +4,16 @@ import logging
 from dataclasses import replace
 
 from spd.speculation.method import Method, MethodSetup
+from spd.speculation.policy.budget import ASSUMED_ACCEPTANCE
+from spd.speculation.policy.timings import Timings
 from spd.speculation.registry import count_setting
 from spd.stages.errors import InputError
 
 log = logging.getLogger(__name__)
 
-WIDEST = {"cpu": 6, "cuda": 16}  # The upper limit on the width when it is tuned.
-MOST_PASSES = 6
-ASSUMED_ACCEPTANCE = 0.75  # It only weighs a pass against its measured time.
+WIDEST = 16  # The upper limit on the width when it is tuned.
+MOST_PASSES = 8
+LOOKUP_GAIN = 1.2  # The lookup's speed-up on text that it has little to copy from.
 
 
 def in_flight(name: str, setup: MethodSetup, passes: int = 0) -> Method:
@@ -22,7 +24,7 @@ def in_flight(name: str, setup: MethodSetup, passes: int = 0) -> Method:
             "speculation.rule=ratio verifies one draft at a time. Use speculation.width=1, or the seeded rule."
         )
     # A tuned width depends on measured times. Under the ratio rule the output would then depend on them too.
-    width = settings.width or (1 if ratio else WIDEST[setup.device])
+    width = settings.width or (1 if ratio else WIDEST)
     if setup.stages == 1 and width == 1:
         log.warning("One stage at width 1 has no room for a draft. Use more stages, or a larger speculation.width.")
     return Method(
@@ -40,7 +42,8 @@ def level_by_level(name: str, setup: MethodSetup) -> Method:
     # Few stages hold few drafts in flight, so a packet must carry a deeper tree.
     method = in_flight(name, setup, passes=3 if setup.stages <= 2 else 1)
     choices = range(setup.stages == 1, min(MOST_PASSES + 1, method.width)) if setup.settings.passes is None else ()
-    return replace(method, ticks_by_passes={passes: ticks_per_miss(setup.stages, passes) for passes in choices})
+    ticks = {passes: ticks_per_miss(setup.stages, passes) for passes in choices}
+    return replace(method, ticks_by_passes=ticks, deepens=bool(ticks))
 
 
 def ticks_per_miss(stages: int, passes: int) -> float:
@@ -49,7 +52,17 @@ def ticks_per_miss(stages: int, passes: int) -> float:
     The corrected token's packet carries `passes` drafts, and a longer run of right ones takes a tick for each as many
     more. With 0 passes, that packet carries none, and each later one carries one.
     """
+    if stages == 1:  # Each tick also yields the token after its last draft.
+        return 1 / (1 - ASSUMED_ACCEPTANCE ** (passes + 1))
     return stages + ASSUMED_ACCEPTANCE ** (passes + 1) / (1 - ASSUMED_ACCEPTANCE ** max(1, passes))
+
+
+def beats_lookup(method: Method, timings: Timings) -> bool:
+    """Whether a drafter that deepens is expected to be faster than the lookup alone. Given settings are not judged."""
+    if not (method.tuned and method.deepens):
+        return True
+    seconds = min(ticks * timings.tick_with_head(n + 1, n) for n, ticks in method.ticks_by_passes.items())
+    return bool(seconds * (1 - ASSUMED_ACCEPTANCE) < timings.plain_token(1) / LOOKUP_GAIN)
 
 
 def in_rounds(setup: MethodSetup, default_width: int) -> Method:

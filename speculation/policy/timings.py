@@ -1,6 +1,7 @@
 """How long the parts of a tick took on this machine, and what follows for a whole tick."""
 
 from dataclasses import dataclass
+from math import ceil
 
 import numpy as np
 
@@ -10,9 +11,13 @@ Curve = list[float]  # Seconds at each of MEASURED_ROWS.
 
 def at(curve: Curve, rows: int) -> float:
     """Interpolates the curve, and continues its last slope. A row is taken never to save time."""
-    times = np.maximum.accumulate(curve)
-    slope = (times[-1] - times[-2]) / (MEASURED_ROWS[-1] - MEASURED_ROWS[-2])
-    return float(np.interp(rows, MEASURED_ROWS, times) + slope * max(0, rows - MEASURED_ROWS[-1]))
+    beyond = max(0, rows - MEASURED_ROWS[-1])
+    return float(np.interp(rows, MEASURED_ROWS, np.maximum.accumulate(curve))) + slope(curve) * beyond
+
+
+def slope(curve: Curve) -> float:
+    """Returns the time that each row adds to a large packet."""
+    return (max(curve) - max(curve[:-1])) / (MEASURED_ROWS[-1] - MEASURED_ROWS[-2])
 
 
 @dataclass
@@ -37,6 +42,13 @@ class Timings:
         else:
             device = max([*stages[:-1], stages[-1] + lm_head + beside])
         return device + between + self.host_per_row * rows
+
+    def plain_token(self, requests: int) -> float:
+        """Returns the seconds from token to token of each of so many requests, under plain decoding."""
+        packets = min(requests, len(self.stages))
+        rows = ceil(requests / packets)
+        crossing = sum(at(curve, rows) for curve in [*self.stages, self.lm_head])
+        return max(crossing, packets * self.tick(rows))
 
     def tick_with_head(self, rows: int, passes: int) -> float:
         """Returns the seconds of a tick of a growing tree. With 0 passes, the head runs once beside the stages."""

@@ -101,6 +101,12 @@ class LoadedModel(Loader):
             return self.lm_head
         return self._table(name, None, is_packed=tied)
 
+    def cut_lm_head(self, tokens: Tensor) -> Linear:
+        """Returns an LM head with only these tokens' logits."""
+        rows = Matrix(len(tokens), self.spec.hidden_size, lambda: map(self.lm_head.rows, tokens.split(256)))
+        packing = LM_HEAD_PACKING if self.quantization else None
+        return linear_of(self.backend, [quantised(rows, packing, self.backend.device)], self.final_norm)
+
     def activations(self, *shape: int) -> Tensor:
         """Returns an uninitialised [*shape, hidden] tensor for activations, on the backend's device."""
         backend = self.backend

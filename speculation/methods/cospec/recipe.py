@@ -71,7 +71,7 @@ class ArbitratorRecipe(ProblemRecipe):
         if not config.input:
             raise InputError('Training an arbitrator needs input=, a job file with an "answer" on each line.')
         self._exploring = Exploring(setup, WIDTH)
-        self.method, (source, draft) = self._exploring.method, self._exploring.draft
+        self.method, (source, draft, _) = self._exploring.method, self._exploring.draft
         if draft.quantised or source.adapter or draft.fused_projections:
             raise InputError(
                 "An arbitrator is trained on a draft model that is not quantised, has no adapter, and has separate "
@@ -154,7 +154,7 @@ class Training:
     ) -> None:
         self._record = record
         self._settings = settings
-        self._exploring, (source, spec) = exploring, exploring.draft
+        self._exploring, (source, spec, _) = exploring, exploring.draft
         self._folder = work.parent
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(settings.seed)

@@ -9,8 +9,8 @@ from functools import partial
 from itertools import cycle, takewhile
 from typing import Any
 
-import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from spd.speculation.drafter import MOST_GUESSES, Drafter, Wanted
 from spd.speculation.drafting.draft_model import DraftModel
@@ -27,10 +27,13 @@ MOST_CATCH_UP = 4  # More unread tokens than this, such as a prompt, are run ahe
 
 
 class GrowingDrafter(Drafter):
-    def __init__(self, model: LoadedModel, context: DriverContext) -> None:
+    def __init__(self, model: LoadedModel, context: DriverContext, tokens: Tensor) -> None:
+        """`tokens` has the ids that it may guess, ascending."""
         backend, lm_head = model.backend, model.lm_head  # It is loaded first, so that a tied embedding shares it.
         self._model, self._max_rows = DraftModel(model, context.size, context.max_rows), context.max_rows
-        tokens = torch.arange(min(model.spec.vocab_size, context.target.spec.vocab_size), device=backend.device)
+        is_cut, tokens = tokens[-1] >= len(tokens), tokens.to(backend.device)
+        if is_cut:
+            lm_head = model.cut_lm_head(tokens)
         source = self._model.stage.runner.buffers.output
         self._ranker = GuessRanker(
             backend, source, lambda hidden, _: lm_head(hidden)[:, : len(tokens)], tokens, MOST_GUESSES, context.max_rows

@@ -3,19 +3,28 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
+
 from spd.speculation.method import DriverContext, Method, MethodSetup, Needs
 from spd.speculation.methods.draft.drafter import ModelDrafter
 from spd.speculation.methods.draft.growing import GrowingDrafter
 from spd.speculation.policy.schedules import cost_per_tick, in_rounds, level_by_level
+from spd.speculation.registry import count_setting
 from spd.stages.errors import InputError
 from spd.stages.loading.loader import LoadedModel
 from spd.stages.loading.model import describe_source, open_weights
 from spd.stages.loading.source import Source
+from spd.stages.loading.weights import weight_files
 from spd.stages.spec import ModelSpec
 
-reads = ("model", "rule")
+reads = ("model", "rule", "draft_quantization")
 
 WIDTH = 4
+NONE = "none"  # As `speculation.model`, it declines a sibling. As `draft_quantization`, it keeps the weights as stored.
+PACKING = "int8"
+PACKING_KERNELS = ("native", "portable", "triton")  # The others unpack a matrix each time that they use it.
+TRAILING_TOKENS = 1024  # Special tokens lie at a vocabulary's start or at its end, so a cut one keeps its end too.
 
 
 class Draft(NamedTuple):
@@ -23,38 +32,66 @@ class Draft(NamedTuple):
 
     source: Source
     spec: ModelSpec
+    quantization: str | None = None
 
     @property
     def pass_cost(self) -> int:
         return sum(self.spec.layer_costs) + self.spec.lm_head_cost
 
+    @property
+    def reported(self) -> dict[str, str | None]:
+        return {"model": self.source.name, "draft_quantization": self.quantization}
+
+    def fetch(self) -> None:
+        """Downloads the weights. Raises InputError if some are missing or damaged."""
+        weights = open_weights(self.source)
+        for name in {file: name for name, file in weight_files(self.source).items() if name in weights.names}.values():
+            weights.shape(name)
+
     def load(self, context: DriverContext) -> LoadedModel:
-        return LoadedModel(context.target.backend, self.spec, open_weights(self.source))
+        return LoadedModel(context.target.backend, self.spec, open_weights(self.source), self.quantization)
 
 
 def from_settings(setup: MethodSetup) -> Method:
     return with_draft(in_rounds(setup, WIDTH), find_draft(setup), setup.device)
 
 
-def find_draft(setup: MethodSetup) -> Draft:
-    """Checks `speculation.model`."""
-    settings = setup.settings
-    if not settings.model:
+def named_draft(setup: MethodSetup) -> str | None:
+    name = setup.settings.model
+    return name if name and name.lower() != NONE else None
+
+
+def find_draft(setup: MethodSetup, name: str | None = None, shapes_text: bool = False) -> Draft:
+    """Checks the draft model `name`, or else `speculation.model`.
+
+    It is packed by default, unless the text depends on its drafts.
+    """
+    if not (name := name or named_draft(setup)):
         raise InputError(
-            f"speculation={settings.method} needs a draft model. Name a smaller model with the same tokenizer, "
+            f"speculation={setup.settings.method} needs a draft model. Name a smaller model with the same tokenizer, "
             "as in speculation.model=HuggingFaceTB/SmolLM2-135M-Instruct."
         )
-    source = Source.of_model(settings.model)
+    source = Source.of_model(name)
     spec = describe_source(source)
-    # Only the ids that both vocabularies have are compared, since either may have extra tokens at its end.
+    _require_same_tokens(setup, source)
+    wanted = setup.settings.draft_quantization
+    if wanted is None:
+        packs = setup.kernels in PACKING_KERNELS and not (shapes_text or setup.settings.rule == "ratio")
+        wanted = PACKING if packs and not spec.quantised else NONE
+    elif spec.quantised:
+        raise InputError(f"{name} is quantised already ({spec.quantised}). Leave speculation.draft_quantization out.")
+    return Draft(source, spec) if wanted == NONE else Draft(source, describe_source(source, wanted), wanted)
+
+
+def _require_same_tokens(setup: MethodSetup, source: Source) -> None:
+    """Either vocabulary may have more tokens at its end, or give a meaning to an id that the other has reserved."""
     drafted = {index: token for token, index in (setup.vocabulary_of(source) or {}).items()}
     for token, index in (setup.vocabulary_of(setup.source) or {}).items():
-        if drafted.get(index, token) != token:
+        if (other := drafted.get(index, token)) != token and "<|reserved_" not in token + other:
             raise InputError(
-                f"speculation.model={settings.model} has another tokenizer than {setup.source.name}: id {index} is "
-                f"{drafted[index]!r} there, and {token!r} here. Use a draft model of the same family."
+                f"The draft model {source.name} has another tokenizer than {setup.source.name}: id {index} is "
+                f"{other!r} there, and {token!r} here. Give speculation.model= one of the same family."
             )
-    return Draft(source, spec)
 
 
 def with_draft(method: Method, draft: Draft, device: str) -> Method:
@@ -66,24 +103,31 @@ def with_draft(method: Method, draft: Draft, device: str) -> Method:
         method,
         needs=Needs(models=[draft.spec], parameters_per_tick=int(cost), serial_passes=length),
         make_drafter=lambda context: ModelDrafter(draft.load(context), context, length, method.rule == "ratio"),
-        reported={"model": draft.source.name} | method.reported,
+        reported=draft.reported | method.reported,
     )
 
 
-def growing(name: str, setup: MethodSetup) -> Method:
+def growing(name: str, setup: MethodSetup, draft: Draft) -> Method:
     """Returns a method whose draft model guesses in flight."""
-    draft, method = find_draft(setup), level_by_level(name, setup)
-    if not draft.spec.can_branch:
-        raise InputError(
-            f"speculation.model={setup.settings.model} has recurrent layers, so it cannot score a tree. "
-            "Use speculation=draft with it."
-        )
-    # It needs a slot for each row in flight, as siblings do, and for those of a pass that are then not sent.
-    scratch = 1 if method.siblings else setup.stages + 2
-    cost = cost_per_tick(method, draft.pass_cost)
+    method, tokens = level_by_level(name, setup), _draft_tokens(setup, draft)
+    is_cut = len(tokens) < min(draft.spec.vocab_size, setup.spec.vocab_size)
+    needs = Needs(
+        models=[draft.spec],
+        stored_parameters=is_cut * len(tokens) * draft.spec.hidden_size,
+        # It needs a slot for each row in flight, as siblings do, and for those of a pass that are then not sent.
+        scratch_slots=1 if method.siblings else setup.stages + 2,
+        parameters_per_tick=cost_per_tick(method, draft.pass_cost),
+    )
     return replace(
         method,
-        needs=Needs(models=[draft.spec], scratch_slots=scratch, parameters_per_tick=cost),
-        make_drafter=lambda context: GrowingDrafter(draft.load(context), context),
-        reported={"model": draft.source.name},
+        needs=needs,
+        make_drafter=lambda context: GrowingDrafter(draft.load(context), context, tokens),
+        reported=draft.reported,
     )
+
+
+def _draft_tokens(setup: MethodSetup, draft: Draft) -> Tensor:
+    """Returns the ids that the draft model may guess. A tokenizer gives its commonest tokens the lowest ones."""
+    tokens = torch.arange(min(draft.spec.vocab_size, setup.spec.vocab_size))
+    count = count_setting(setup.settings, "draft_vocabulary", default=len(tokens), least=1)
+    return tokens[(tokens < count) | (tokens >= len(tokens) - min(TRAILING_TOKENS, count))]
