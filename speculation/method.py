@@ -77,7 +77,7 @@ class Method:
     name: str = "none"
     width: int = 1  # The most rows that one sequence sends in a tick.
     tuned: bool = False  # If True, `width` is only an upper limit, and the policy chooses each tick's width.
-    siblings: bool = False  # If True, drafts may branch into a tree, where the model allows that.
+    siblings: bool = False  # If True, drafts may branch into a tree.
     passes: int = 0  # How many times the drafter runs between verifying one packet and sending the next.
     rule: str = "seeded"
     _: KW_ONLY
@@ -142,9 +142,9 @@ class Method:
         """The rows of the packets that the measured choices are made for."""
         return min(self.width, 4)
 
-    def spare_slots(self, stages: int, max_rows: int) -> int:
-        """Returns the KV cache slots to reserve outside the block tables. Any row in flight may be a sibling."""
-        return ((stages + 1) * self.siblings + self.needs.scratch_slots) * max_rows
+    def spare_slots(self, stages: int, max_rows: int, decode_rows: int) -> int:
+        """Returns the KV cache slots to reserve outside the block tables. Any draft in flight may be a sibling."""
+        return (stages + 1) * self.siblings * decode_rows + self.needs.scratch_slots * max_rows
 
 
 MethodMaker = Callable[[MethodSetup], Method]

@@ -18,7 +18,6 @@ Rope = tuple[tuple[float, ...], float]
 @dataclass(frozen=True, kw_only=True)
 class Mixer(ABC):
     is_recurrent: ClassVar[bool] = False  # whether it caches a state for each request, in place of entries for tokens
-    can_branch: ClassVar[bool] = True  # whether a request's drafts may form a tree, and not only a chain
     last_map: ClassVar[str]  # the checkpoint's name for its output projection
 
     kind: str = field(init=False)  # its class's name, for `from_json`
@@ -53,6 +52,10 @@ class Mixer(ABC):
 
     def request_bytes(self, itemsize: int, lookahead: int) -> int:
         """Returns the most that it caches on any backend for a request with `lookahead` uncommitted positions."""
+        return 0
+
+    def branch_bytes(self, itemsize: int) -> int:
+        """Returns the most that it caches on any backend for each spare slot, besides `token_bytes`."""
         return 0
 
 
@@ -106,7 +109,7 @@ class AttentionSpec(Mixer):
 class DeltaSpec(Mixer):
     """A gated delta net. `layers/delta.py` explains its state and its ring."""
 
-    is_recurrent, can_branch = True, False
+    is_recurrent = True
     last_map = "linear_attn.out_proj"
 
     key_heads: int
@@ -143,3 +146,6 @@ class DeltaSpec(Mixer):
         # A CPU's ring may be float32 whatever the dtype.
         rings = max((ring + prod(self.step_ring_shape(lookahead))) * itemsize, ring * 4)
         return state * max(itemsize, 4) + rings
+
+    def branch_bytes(self, itemsize: int) -> int:
+        return max((self.raw_width + self.step_ring_shape(1)[1]) * itemsize, self.raw_width * 4)

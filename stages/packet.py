@@ -53,6 +53,8 @@ class CacheSize:
     window: int = 0
     # The blocks of the sliding-window layers' own cache, which begins like the main one. With 0, they use the main one.
     window_blocks: int = 0
+    # The slots below this one, from the first spare one on, may hold a tree's rows. Only recurrent layers need to know.
+    branch_slots: int = 0
 
     def tokens(self, block_size: int) -> int:
         """Returns how many tokens all requests together can cache, which leaves out block 0 and the spare blocks."""

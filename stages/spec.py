@@ -135,11 +135,6 @@ class ModelSpec:
         return any(mixer.is_recurrent for mixer in self.mixers)
 
     @property
-    def can_branch(self) -> bool:
-        """Whether a request's drafts may form a tree, and not only a chain."""
-        return all(mixer.can_branch for mixer in self.mixers)
-
-    @property
     def widest_window(self) -> int:
         return max(mixer.window for mixer in self.mixers)
 

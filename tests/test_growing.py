@@ -5,7 +5,7 @@ from statistics import mean
 import pytest
 import torch
 
-from spd import InputError, SamplingParams
+from spd import SamplingParams
 from spd.speculation.policy.timings import MEASURED_ROWS, Timings
 from tests import models
 from tests.drafters import drafter_of, local, without_lookup
@@ -155,6 +155,28 @@ def test_any_target_takes_a_draft_model_with_a_window_a_short_context_and_more_t
     assert len(tokens) == 32 and guesses[0].token == torch.argmax(models.reference_logits(draft, tokens, [0])[0, :96])
 
 
-def test_a_recurrent_draft_model_is_refused_by_name(hybrid):
-    with pytest.raises(InputError, match=r"recurrent layers.*speculation=draft"):
-        local(hybrid, 2, "auto", draft_model=hybrid)
+@pytest.mark.parametrize(
+    "settings", [{"stages": 3, "width": 6}, {"stages": 2, "width": 1}, {"width": 4, "max_rows": 5}]
+)
+def test_a_recurrent_draft_model_scores_each_path_from_its_own_state(hybrid, tmp_path, settings):
+    draft = models.save_blurred(hybrid, tmp_path)
+    with local(hybrid, speculation="auto", draft_model=draft, **settings) as llm:
+        seen = spy_on_guesses(llm)
+        results = llm.generate(PROMPTS[:3], SamplingParams(max_tokens=30))
+    assert all(models.is_greedy(hybrid, p, each.token_ids) for p, each in zip(PROMPTS, results, strict=False))
+    assert total(results, "accepted") > 0.25 * total(results, "drafted") > 0
+    for tokens, guesses in seen[:: len(seen) // 20]:
+        expected = models.reference_logits(draft, tokens, [0])[0].softmax(0)
+        assert [guess.probability for guess in guesses] == pytest.approx(expected.topk(8).values.tolist(), abs=1e-4)
+
+
+def test_a_recurrent_target_takes_fewer_ticks_with_a_wide_tree(hybrid, tmp_path):
+    draft, ticks = models.save_blurred(hybrid, tmp_path), []
+    with local(hybrid) as llm:
+        plain = llm.generate(PROMPTS[:3], MIXED[:3])
+    for width in (1, 16):
+        with local(hybrid, 3, "auto", draft_model=draft, width=width, passes=1) as llm:
+            results = llm.generate(PROMPTS[:3], MIXED[:3])
+        assert [result.token_ids for result in results] == [result.token_ids for result in plain]
+        ticks.append(total(results, "ticks"))
+    assert ticks[1] < 0.8 * ticks[0]

@@ -94,7 +94,7 @@ def test_other_ranks_get_the_same_mixers():
     spec = describe_model(USUAL | {"model_type": "qwen3"})
     spec = replace(spec, own_mixers=spec.own_mixers | {3: DELTA})
     received = ModelSpec.from_json(json.loads(json.dumps(asdict(spec))))
-    assert received == spec and len(set(received.mixers)) == 4 and not received.can_branch
+    assert received == spec and len(set(received.mixers)) == 4 and received.is_recurrent
 
 
 def test_recurrent_layers_of_two_sizes_are_refused(monkeypatch):

@@ -149,7 +149,7 @@ def test_graphs_serve_saved_states_and_windows(cuda, unchecked, tmp_path, family
     first = HANDBOOK[:45]
     second = first + models.greedy(model, tuple(first), 5) + [1]
     answers = {tuple(prompt): models.greedy(model, tuple(prompt), 5) for prompt in (first, second)}
-    oracle = Oracle(answers=answers, place=scattered, width=2, siblings=family != "hybrid")
+    oracle = Oracle(answers=answers, place=scattered, width=2, siblings=True)
     engine = {"device": "cuda", "dtype": "float32"}
     with local(model, 1, oracle, max_context=80, max_rows=16, max_batch=1, **engine) as llm:
         results = [llm.generate([prompt], SHORT)[0] for prompt in (first, second)]

@@ -8,11 +8,15 @@ import pytest
 import torch
 
 from spd.engine.bench.shapes import SHAPES
+from spd.speculation.sampling.sampler import Sampler
+from spd.speculation.tree import SpareSlots, Tree, path_tokens
 from spd.stages.backends.interface import DeltaLayer, Norm
+from spd.stages.backends.replay import SpareOwners
 from spd.stages.backends.torch.backend import TorchBackend
 from spd.stages.backends.triton.checks.base import Checks
 from spd.stages.backends.triton.checks.delta_net import check_delta_net, random_layer, run_packet
 from spd.stages.backends.triton.kernels.delta import TritonRecurrentCache
+from spd.stages.block_table import BlockTable
 from spd.stages.families import describe_model
 from spd.stages.mixers import CHUNK
 from spd.stages.packet import CacheSize, PacketBuilder
@@ -111,5 +115,42 @@ def test_a_graph_holds_the_chunks_of_any_packet(card, lookahead):
 def test_the_planners_formula_counts_all_that_a_request_takes(card, dtype):
     backend, allocated = TorchBackend(torch.device("meta"), dtype), []
     backend.zeros = lambda *shape, dtype: allocated.append(torch.empty(shape, dtype=dtype)) or allocated[-1]
-    TritonRecurrentCache(backend, card, QWEN, 1, sized(10))
-    assert sum(each.nbytes for each in allocated) == 4 * QWEN.request_bytes(dtype.itemsize, 10)
+    TritonRecurrentCache(backend, card, QWEN, 1, replace(sized(10), branch_slots=32))
+    planned = 4 * QWEN.request_bytes(dtype.itemsize, 10) + 32 * QWEN.branch_bytes(dtype.itemsize)
+    assert 0.98 * planned < sum(each.nbytes for each in allocated) <= planned  # A CPU's spare slots are float32.
+
+
+@pytest.mark.parametrize("kernels", ["triton", "torch"])
+def test_a_row_of_a_random_tree_gets_what_its_path_gets_as_a_chain(card, kernels):
+    """The trees grow in flight. A draft's token is the index of its projected row."""
+    size, draw = replace(sized(12), spare_blocks=4, branch_slots=80), random.Random(0)
+    dtype, backend = (BF16, backends(card, BF16)[0]) if kernels == "triton" else (FP32, backends(card, FP32)[1])
+    cache, owners = backend.recurrent_cache(DELTA, 1, size), SpareOwners(80)
+    layer, rows = random_layer(Checks(card, dtype), DELTA, 50)
+    rows, spares, moved = rows.to(backend.dtype), SpareSlots(range(16, 80)), 0
+    tree = Tree([0], Sampler(), BlockTable(16, 1, [0] * 9), spares)
+    while len(tree.tokens) < 40:
+        builder, nodes = PacketBuilder(), [] if tree.root.row else [tree.root]
+        for _ in range(4):
+            parent, token = draw.choice(list(tree.nodes())), draw.randrange(50)
+            if token not in parent.children and parent.position < tree.root.position + 6:
+                nodes.append(tree.add(parent, token))
+        builder.begin_segment([0], 1, len(tree.tokens))
+        for node in (nodes := sorted(nodes, key=lambda node: node.spare > 0)):
+            builder.add_row(node.token, node.position, tree.slot(node), tree.tail(node))
+            node.row = 1
+        while spares.moves:
+            builder.add_move(*spares.moves.pop())
+        if (packet := builder.build()).move_count:
+            cache.move(owners.moves(packet))
+            moved += packet.move_count
+        owners.note(packet)
+        arrays = {name: torch.tensor(x, device=rows.device) for name, x in cache.advance(packet).items()}
+        y = cache.mix(layer, rows[[node.token for node in nodes]], arrays)
+        path = tree.tokens + path_tokens(nodes[-1])
+        expected = run_packet(cache, layer, (2, 0, len(path), rows[path]))[-1]
+        assert torch.equal(y[-1], expected) if kernels == "triton" else torch.allclose(y[-1], expected, atol=1e-4)
+        for _ in range(draw.randrange(3)):
+            if tree.root.row:
+                tree.commit(draw.choice([*tree.root.children] * 9 + [49]))
+    assert moved > 5

@@ -39,10 +39,9 @@ def test_the_families_that_need_more_of_the_kernels(interpreted, tmp_path, famil
     assert_logprobs(model, PROMPTS[1], result, 1e-3)
 
 
-def oracle(answers, kind):
-    """A recurrent model drafts chains, and the others trees."""
+def oracle(answers):
     pairs = zip(map(tuple, PROMPTS), answers, strict=True)
-    return Oracle(answers=dict(pairs), place=scattered, width=3, siblings=kind != "hybrid")
+    return Oracle(answers=dict(pairs), place=scattered, width=3, siblings=True)
 
 
 @pytest.mark.parametrize("drafts", [False, True])
@@ -50,7 +49,7 @@ def oracle(answers, kind):
 def test_two_stages_give_transformers_tokens(interpreted, tmp_path, kind, drafts):
     model = models.save_model(tmp_path, **SHAPES[kind])
     answers = [models.greedy(model, tuple(prompt), TOKENS) for prompt in PROMPTS]
-    with local(model, 2, oracle(answers, kind) if drafts else "none", **TRITON) as llm:
+    with local(model, 2, oracle(answers) if drafts else "none", **TRITON) as llm:
         results = llm.generate(PROMPTS, SamplingParams(max_tokens=TOKENS))
     assert [result.token_ids for result in results] == answers
     assert all(result.stats["accepted"] >= 2 * drafts for result in results)
@@ -69,14 +68,14 @@ def test_bfloat16_logprobs_are_bitwise_the_same_eagerly_alone_and_in_graphs_with
         alone = llm.generate(PROMPTS, settings)
     engine |= {"max_rows": 8, "device": "cuda"}
     with (
-        local(model, 2, oracle([result.token_ids for result in alone], kind), **engine) as llm,
+        local(model, 2, oracle([result.token_ids for result in alone]), **engine) as llm,
         counted_ticks() as ticks,
     ):
         together = llm.generate(PROMPTS, settings)
     assert [result.logprobs for result in together] == [result.logprobs for result in alone]
     assert all(result.stats["accepted"] >= 2 for result in together)
-    # Outside graphs are the transport's copy and a skipped packet's moves, or the three parts of a state that is saved.
-    assert most(ticks.driver + ticks.workers, "launch") <= 2 + (kind == "hybrid")
+    # Outside graphs are the transport's copy and a skipped packet's moves, or the copies of a recurrent layer's upkeep.
+    assert most(ticks.driver + ticks.workers, "launch") <= 2 + 2 * (kind == "hybrid")
 
 
 def test_a_cpu_is_pointed_to_the_stand_in(dense):

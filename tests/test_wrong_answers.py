@@ -18,7 +18,7 @@ from spd.engine.requests.prompts import request_maker
 from spd.stages.families import describe_model
 from spd.stages.loading.source import Source
 from tests import models
-from tests.drafters import Oracle, local, scattered
+from tests.drafters import local
 from tests.heads import random_arbitrator
 from tests.processes import read_lines
 from tests.test_cuda_path import HYBRID_MOE, SMALL
@@ -160,11 +160,3 @@ def test_the_generation_configs_eos_replaces_the_models(chatty, tmp_path, genera
     edit_json(folder / "generation_config.json", eos_token_id=generation)
     source = Source.of_model(str(folder))
     assert request_maker(source, describe_model(source.read_json("config.json"))).eos_tokens == expected | {models.EOS}
-
-
-def test_no_method_can_branch_on_recurrent_layers(hybrid):
-    expected, settings = models.greedy(hybrid, (1, 2), 24), SamplingParams(max_tokens=24)
-    method = Oracle(width=4, siblings=True, answers={(1, 2): expected}, place=scattered)
-    with local(hybrid, 2, method) as llm:
-        (result,) = llm.generate([[1, 2]], settings)
-    assert result.token_ids == expected and result.stats["accepted"] > 0

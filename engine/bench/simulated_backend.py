@@ -145,6 +145,9 @@ class NoStates(RecurrentCache):
     def copy(self, source: int, target: int) -> None:
         self.positions.copy(source, target)
 
+    def move(self, moves: Ints) -> None:
+        pass
+
     def mix(self, layer: DeltaLayer, projected: Tensor, inputs: dict[str, Tensor]) -> Tensor:
         return projected[:, : self.width]
 

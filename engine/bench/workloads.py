@@ -118,10 +118,10 @@ def attention(backend: Backend, spec: ModelSpec, rows: int) -> None:
 
 def delta_net(backend: Backend, model: ModelSpec, rows: int) -> None:
     spec = next(mixer for mixer in model.mixers if isinstance(mixer, DeltaSpec))
-    states, heads = backend.recurrent_cache(spec, 1, CacheSize(1, 2, rows, rows, 1, 0)), spec.value_heads
+    states, heads = backend.recurrent_cache(spec, 1, CacheSize(1, 2, 80, rows, 1, 1, branch_slots=32)), spec.value_heads
     shapes = [(spec.channels, spec.kernel), (heads,), (heads,), (spec.value_dim,)]
     convolution, rate, step_bias, gain = (_empty(backend, *shape).float() for shape in shapes)
-    inputs = {name: backend.upload(values) for name, values in states.advance(_packet(rows)).items()}
+    inputs = {name: _empty(backend, *shape).long() for name, shape in states.shapes(rows).items()}
     projected = _empty(backend, rows, spec.channels + heads * (2 + spec.value_dim))
     states.mix(DeltaLayer(0, convolution, rate, step_bias, Norm(gain, 1e-5)), projected, inputs)
 

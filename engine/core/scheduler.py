@@ -39,6 +39,10 @@ def row_numbers(stages: int, max_rows: int) -> int:
     return 1 + (stages + 2) * max_rows
 
 
+def _is_spare(node: Node) -> bool:
+    return node.spare > 0
+
+
 class Scheduler:
     """Serves the oldest sequences first.
 
@@ -62,6 +66,7 @@ class Scheduler:
         self.max_rows = size.max_rows
         self.lookahead = size.lookahead
         self._packets = 0
+        self._chain_first = policy.spec.is_recurrent  # Such layers take the rows in home slots as one chain.
         # Where the text depends on where rounds begin and end, a round is never shortened for want of blocks, and a
         # sequence that is resumed sends its root in a round, not in its prefill.
         self._whole_rounds = policy.rule.judges_rounds
@@ -232,6 +237,8 @@ class Scheduler:
             builder.begin_segment(table.blocks, table.state, len(tree.tokens), needed)
             for position in prefill:
                 add_row(tree.tokens[position], position, table.home(position))
+            if own and self._chain_first:
+                own.sort(key=_is_spare)
             for node in own or ():
                 node.row = first_row + builder.size
                 if node.spare:

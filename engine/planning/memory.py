@@ -15,7 +15,7 @@ import psutil
 import torch
 
 from spd.configs.schema import Config
-from spd.engine.planning.needs import MemoryNeeds, lookahead, rank_needs
+from spd.engine.planning.needs import MemoryNeeds, lookahead, rank_needs, spare_slots
 from spd.engine.planning.plan import Plan
 from spd.speculation.method import Method
 from spd.stages.errors import InputError
@@ -120,7 +120,7 @@ def size_cache(
     # The default batch size is capped so that recurrent states take at most half of the cache's memory.
     fitting = [budget.free // 2 // budget.per_request for budget in budgets if budget.per_request]
     max_batch = config.max_batch or max(1, min([MAX_BATCH[plan.device], *fitting]))
-    spare_blocks = ceil(method.spare_slots(len(plan.split), plan.max_rows) / block)
+    spare_blocks = ceil(spare_slots(plan, method) / block)
     wanted = ceil(config.cache.tokens / block) if config.cache.tokens else max_batch * ceil(plan.spec.context / block)
     graph_rows = min(plan.decode_rows, max_batch * (lookahead(plan, method) + 1))
     size = CacheSize(
@@ -131,6 +131,7 @@ def size_cache(
         graph_rows=graph_rows,
         spare_blocks=spare_blocks,
         max_rows=plan.max_rows,
+        branch_slots=(1 + spare_blocks) * block * method.siblings,
     )
     size = _with_windows(size, plan.spec, budgets, block)
     if config.cache.prefix:

@@ -14,7 +14,7 @@ from spd.stages.spec import ModelSpec
 class MemoryNeeds:
     """The bytes that one rank needs for its weights, per token of KV cache, and per request of recurrent state."""
 
-    weights: int
+    weights: int  # This includes what recurrent layers keep for the spare slots, which is fixed too.
     per_token: int
     per_request: int
     per_window_token: int = 0  # the part of `per_token` that belongs to the target's sliding-window layers
@@ -25,8 +25,9 @@ def rank_needs(plan: Plan, method: Method) -> list[MemoryNeeds]:
 
     def of_layers(spec: ModelSpec, layers: range, other_bytes: int, other_caches: int = 0) -> MemoryNeeds:
         mixers = [spec.mixers[layer] for layer in layers]
+        branches = spare_slots(plan, method) * sum(mixer.branch_bytes(item) for mixer in mixers)
         return MemoryNeeds(
-            weights=sum(spec.layer_bytes(layer, item) for layer in layers) + other_bytes,
+            weights=sum(spec.layer_bytes(layer, item) for layer in layers) + other_bytes + branches,
             per_token=sum(mixer.token_bytes(item) for mixer in mixers + other_caches * [spec.attention]),
             per_request=sum(mixer.request_bytes(item, lookahead(plan, method)) for mixer in mixers),
             per_window_token=sum(mixer.token_bytes(item) for mixer in mixers if mixer.window),
@@ -46,6 +47,10 @@ def rank_needs(plan: Plan, method: Method) -> list[MemoryNeeds]:
         needs[-1].per_token += whole.per_token
         needs[-1].per_request += whole.per_request
     return needs
+
+
+def spare_slots(plan: Plan, method: Method) -> int:
+    return method.spare_slots(len(plan.split), plan.max_rows, plan.decode_rows)
 
 
 def lookahead(plan: Plan, method: Method) -> int:

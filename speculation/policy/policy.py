@@ -33,9 +33,9 @@ class Policy:
         self.drafter = Resting(drafter, method.least_hit_rate) if method.least_hit_rate else drafter
         self.listener = self.drafter  # It gets the taps and the verified tokens. While drafting is paused, nobody does.
         self.drafts = method.name != "none"  # Whether sequences need KV cache blocks beyond their committed tokens.
-        self._method, self._spec = method, spec
+        self._method, self.spec = method, spec
         self._groups = Groups(method.groups, stages, max_rows // method.width) if method.groups else None
-        siblings = method.siblings and spec.can_branch and not rule.judges_rounds
+        siblings = method.siblings and not rule.judges_rounds
         self._growth = Growth(self.drafter, method.width + method.extra, siblings)
         self._effort, self._passes = Effort.HEAD, 0
         self._price(RowCosts(UNTIMED, spec, max_rows) if method.tuned and self.drafts else None)
@@ -55,7 +55,7 @@ class Policy:
         passes = method.passes
         if passes and method.deepens:
             passes, method.passes = 1, max(ticks)
-        self._price(RowCosts.of(timings, method, self._spec, self.max_rows))
+        self._price(RowCosts.of(timings, method, self.spec, self.max_rows))
         if isinstance(self.drafter, Resting):
             # At best, each right guess adds a token to a tick that would have had one.
             self.drafter.require(timings.tick_with_head(rows, passes) / timings.tick(rows) - 1)

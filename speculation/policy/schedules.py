@@ -31,7 +31,7 @@ def in_flight(name: str, setup: MethodSetup, passes: int = 0) -> Method:
         name,
         width,
         tuned=settings.width is None and not ratio,
-        siblings=width > 1 and setup.spec.can_branch,  # A chain needs no spare slots, and only one guess.
+        siblings=width > 1,  # A chain needs no spare slots, and only one guess.
         passes=count_setting(settings, "passes", default=min(passes, width - 1)),
         rule=settings.rule,
     )

@@ -224,6 +224,10 @@ class RecurrentCache(ABC):
         """Makes state `target` a copy of state `source`, with its ring, in every layer."""
 
     @abstractmethod
+    def move(self, moves: Ints) -> None:
+        """Copies rows from spare slots into the rings. `moves` is [3, moves]: the slots, states and positions."""
+
+    @abstractmethod
     def mix(self, layer: DeltaLayer, projected: Tensor, inputs: dict[str, Tensor]) -> Tensor:
         """Applies the convolution, the recurrence, the norm and the output gate.
 

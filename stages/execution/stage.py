@@ -9,6 +9,7 @@ from torch import Tensor
 
 from spd.stages.backends.grouped import cache_for
 from spd.stages.backends.interface import DenseLayer, Shapes, View
+from spd.stages.backends.replay import SpareOwners
 from spd.stages.backends.runner import Compute, Runner
 from spd.stages.backends.windows import WindowMap
 from spd.stages.execution.extra_rows import ExtraRows, PairedCache, PairedPacket, PairedRunner, ThroughMlp
@@ -60,6 +61,7 @@ class Stage:
         ]
         self.mlps = [layer.mlp for layer in self._layers]
         self.recurrent = backend.recurrent_cache(spec.mixers[recurrent[0]], len(recurrent), size) if recurrent else None
+        self._owners = SpareOwners(size.branch_slots) if recurrent and size.branch_slots else None
         attending = [layer.mixer.layer for layer in self._layers if not layer.is_recurrent]
         has_windows = size.window_blocks and any(spec.mixers[number].window for number in layers)
         self._windows = WindowMap(size, backend.block_size) if has_windows else None
@@ -91,7 +93,7 @@ class Stage:
 
         The result lasts until the stage's next packet.
         """
-        if packet.has_upkeep:
+        if packet.has_upkeep or self._owners:
             self._keep_up(packet)
         if not self._moves_in_view and (packet.move_count or packet.edit_count):
             self.cache.prepare(packet)
@@ -105,7 +107,7 @@ class Stage:
 
     def skip(self, packet: Packet) -> None:
         """Applies a packet's upkeep, moves and edits, and not its rows. A packet of rejected drafts needs only this."""
-        if packet.has_upkeep:
+        if packet.has_upkeep or self._owners:
             self._keep_up(packet)
         if packet.move_count or packet.edit_count:
             self.cache.prepare(packet)
@@ -150,6 +152,12 @@ class Stage:
         return torch.stack(outputs) if len(outputs) > 1 else x[None]
 
     def _keep_up(self, packet: Packet) -> None:
+        if self.recurrent and self._owners:
+            if packet.move_count:  # A state that is saved must have the committed rows in its ring.
+                self.recurrent.move(self._owners.moves(packet))
+            self._owners.note(packet)
+        if not packet.has_upkeep:
+            return
         copies, window_blocks = packet.upkeep
         if self.recurrent:
             for source, target in copies.tolist():

@@ -5,6 +5,9 @@ of later positions are kept in a small ring buffer, indexed by position, where a
 draft as it would in a KV cache. Each segment starts from the settled state, replays the inputs in the ring, and then
 runs its own rows. The stored state advances only as far as the driver has committed. The Triton kernels advance it
 in whole chunks, and so replay a few committed positions too.
+
+In a tree, the ring has the one chain that lies in home slots. Any other draft keeps its input in its spare slot, and
+replays its own path from the settled state. If it is committed, the move that takes it home also puts it into the ring.
 """
 
 from torch import Tensor

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from math import ceil
 
 import torch
@@ -58,6 +59,7 @@ class StageProbe:
         self.target, backend = target, target.backend
         context += TREE_ROWS
         self._size = CacheSize(2 + ceil(context / backend.block_size), 2, TREE_ROWS, context, TREE_ROWS, 1, TREE_ROWS)
+        self._size = replace(self._size, branch_slots=2 * backend.block_size)
         self.stage = Stage(target, range(target.spec.num_layers), (), self._size)
 
     def packet(self, position: int, rows: int, children: int = 1) -> Packet:
@@ -69,8 +71,8 @@ class StageProbe:
         for index in range(1, rows):
             nodes.append(tree.add(nodes[(index - 1) // children], index % self.target.spec.vocab_size))
         builder = PacketBuilder()
-        builder.begin_segment(table.blocks, table.state, position + rows)
-        for node in nodes:
+        builder.begin_segment(table.blocks, table.state, position + 1)
+        for node in sorted(nodes, key=lambda node: node.spare > 0):
             builder.add_row(node.token, node.position, tree.slot(node), tree.tail(node))
         return builder.build()
 

@@ -92,8 +92,7 @@ def time_stage(shape: Shape, workload: Workload, kernels: str, quantization: str
     bits = PACKINGS[quantization].bits_per_weight if quantization else 16
     figures = {BYTES: sum(spec.layer_costs) * bits / 8}
     cases = {ROW: (workload.short, 1), LONG_ROW: (workload.long, 1)}
-    if spec.can_branch:
-        cases |= {TREE: (workload.short, TREE_ROWS), LONG_TREE: (workload.long, TREE_ROWS)}
+    cases |= {TREE: (workload.short, TREE_ROWS), LONG_TREE: (workload.long, TREE_ROWS)}
     for name, (position, rows) in cases.items():
         run = partial(probe.stage, probe.packet(position, rows, 2), None)
         figures[name] = queued_seconds(run, workload.tokens, workload.rounds)

@@ -5,6 +5,7 @@ Once the draft is committed, a move takes its entry home. So a token is not run 
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import cycle, takewhile
 from typing import Any
@@ -30,7 +31,9 @@ class GrowingDrafter(Drafter):
     def __init__(self, model: LoadedModel, context: DriverContext, tokens: Tensor) -> None:
         """`tokens` has the ids that it may guess, ascending."""
         backend, lm_head = model.backend, model.lm_head  # It is loaded first, so that a tied embedding shares it.
-        self._model, self._max_rows = DraftModel(model, context.size, context.max_rows), context.max_rows
+        spares = context.size.spare_slots(backend.block_size)
+        size = replace(context.size, branch_slots=spares.stop)
+        self._model, self._max_rows = DraftModel(model, size, context.max_rows), context.max_rows
         is_cut, tokens = tokens[-1] >= len(tokens), tokens.to(backend.device)
         if is_cut:
             lm_head = model.cut_lm_head(tokens)
@@ -39,7 +42,7 @@ class GrowingDrafter(Drafter):
             backend, source, lambda hidden, _: lm_head(hidden)[:, : len(tokens)], tokens, MOST_GUESSES, context.max_rows
         )
         # Drafts take turns with the spare slots. One whose slot has gone to another is run again if it is needed.
-        self._ring = cycle(context.size.spare_slots(backend.block_size))
+        self._ring = cycle(spares)
         self._slots: dict[Node, int] = {}
         self._owners: dict[int, Node] = {}
         self._at_home: dict[Tree, int] = {}  # How many leading positions have their entries in home slots.
@@ -78,6 +81,7 @@ class GrowingDrafter(Drafter):
         """Begins the tree's segment, and brings its committed tokens home. Returns the root's row, if it has one."""
         model, table, length = self._model, tree.table, len(tree.tokens)
         start = self._at_home[tree] if tree in self._at_home else model.shared(tree)
+        needs_root &= start < length or not model.model.spec.is_recurrent  # A settled position cannot be run again.
         slots = [self._slots[node] for node in takewhile(self._slots.__contains__, self._committed.pop(tree, []))]
         unread = range(min(start + len(slots), length - needs_root), length)
         if len(unread) > min(MOST_CATCH_UP, self._max_rows - builder.size):

@@ -18,12 +18,12 @@ CHUNK = 64
 
 
 def delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, kept: Tensor
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, kept: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """T steps of  S <- decay S;  S <- S + k (beta (v - k S));  y = q S,  solved at once.
 
     q, k, v: [batch, heads, T, dim]. log_decay, beta: [batch, heads, T, 1]. state: [batch, heads, key dim,
-    value dim]. Returns every y, and the state after the leading steps that `kept` [batch, 1, T, 1] marks.
+    value dim]. Returns every y, and the state after the leading steps that `kept` [batch, 1, T, 1] marks, if any.
     """
     total = log_decay.cumsum(-2)
     between = (total - total.mT).clamp(max=0).exp().tril()  # decay from step j to step i
@@ -32,6 +32,8 @@ def delta_rule(
         beta * between * (k @ k.mT), beta * (v - since_start * (k @ state)), upper=False, unitriangular=True
     )
     y = since_start * (q @ state) + (between * (q @ k.mT)) @ updates
+    if kept is None:
+        return y, state
     end = (log_decay * kept).sum(-2, keepdim=True)
     return y, end.exp() * state + (k * (end - total).clamp(max=0).exp() * kept).mT @ updates
 
@@ -46,14 +48,16 @@ class TorchRecurrentCache(RecurrentCache):
     fits_graphs = False
 
     def __init__(self, backend: Backend, spec: DeltaSpec, layers: int, size: CacheSize) -> None:
-        self._spec = spec
+        self._backend, self._spec = backend, spec
         self._settled = SettledPositions(size)
         self._lookahead = size.lookahead
         self._ring_size = spec.ring_size(size.lookahead)
         self._long: list[Replay] = []
         self._longest_short = 1  # the most steps that a short segment of the last packet has
+        self._longest_branch = 1  # the same for a row in a spare slot
         count = size.states + size.saved_states
         self._rings = backend.zeros(layers, count * self._ring_size, spec.raw_width, dtype=backend.activation_dtype)
+        self._spares = backend.zeros(layers, size.branch_slots, spec.raw_width, dtype=backend.activation_dtype)
         state = (spec.value_heads, spec.key_dim, spec.value_dim)
         self._states = backend.zeros(layers, count, *state, dtype=backend.precise_dtype)
         self.fused: Callable[..., Any] | None = None
@@ -67,7 +71,8 @@ class TorchRecurrentCache(RecurrentCache):
         # per short segment: (state, positions already settled, positions that it settles, its steps)
         short: list[tuple[int, int, int, int]] = []
         self._long, self._longest_short = [], 1
-        for replay in self._settled.advance(packet):
+        chains, branches = self._settled.advance(packet)
+        for replay in chains:
             first, count, state, start, settled, keep = replay
             if start + count - settled > self._lookahead:
                 self._long.append(replay)
@@ -78,7 +83,16 @@ class TorchRecurrentCache(RecurrentCache):
             rows[first : first + count, 2] = positions - settled
             short.append((state, settled, keep - settled, start + count - settled))
             self._longest_short = max(self._longest_short, start + count - settled)
-        return {"delta_rows": rows, "delta_segments": np.array(short or [(0, 0, 0, 0)])}
+        arrays: dict[str, Ints] = {"delta_rows": rows, "delta_segments": np.array(short or [(0, 0, 0, 0)])}
+        if branches and self._spares.numel():
+            self._longest_branch = max(each.position + 1 - each.settled for each in branches.replays)
+            arrays |= {"delta_branches": np.array(branches.replays), "delta_paths": branches.paths}
+        return arrays
+
+    def move(self, moves: Ints) -> None:
+        slots, states, positions = moves
+        slots, entries = self._backend.upload(np.stack([slots, states * self._ring_size + positions % self._ring_size]))
+        self._rings[:, entries] = self._spares[:, slots]
 
     def copy(self, source: int, target: int) -> None:
         self._settled.copy(source, target)
@@ -94,6 +108,9 @@ class TorchRecurrentCache(RecurrentCache):
         for replay in self._long:
             rows = slice(replay.first_row, replay.first_row + replay.rows)
             y[rows] = self._run_long(layer, replay, mixed[rows])
+        if (branches := inputs.get("delta_branches")) is not None:
+            own = branches[:, 0]
+            y[own] = self._run_branches(layer, branches, inputs["delta_paths"][own], mixed[own])
         return (layer.norm(y).flatten(1) * F.silu(gate.to(y.dtype))).to(projected.dtype)
 
     def _recall(self, layer: DeltaLayer, state: Tensor | int, positions: Tensor) -> Tensor:
@@ -130,6 +147,19 @@ class TorchRecurrentCache(RecurrentCache):
         y, after = delta_rule(q, k, v, log_decay, beta, before, kept)
         states.index_copy_(0, state, after)
         return y
+
+    def _run_branches(self, layer: DeltaLayer, replays: Tensor, paths: Tensor, mixed: Tensor) -> Tensor:
+        """Stores rows in their spare slots, and replays the path to each. Returns [rows, heads, value dim]."""
+        spares, (_, _, state, position, settled, _) = self._spares[layer.number], replays.T[..., None]
+        spares.index_copy_(0, paths[:, 0], mixed)
+        positions = settled + torch.arange(1 - self._spec.kernel, self._longest_branch, device=mixed.device)
+        back = position - positions
+        slots = paths.gather(1, back.clamp(0, paths.shape[1] - 1)) * (back >= 0) * (back < paths.shape[1])
+        in_ring = self._recall(layer, state, positions.where(back >= 0, -1))
+        q, k, v, log_decay, beta = self._steps(layer, spares[slots].where(slots[..., None] > 0, in_ring))
+        before = self._states[layer.number][state[:, 0]]
+        y, _ = delta_rule(q, k, v, log_decay, beta, before, None)
+        return y[torch.arange(len(y), device=y.device), :, (position - settled)[:, 0]]
 
     def _run_long(self, layer: DeltaLayer, replay: Replay, mixed: Tensor) -> Tensor:
         """Runs one prefill chunk, and updates its state and ring. Returns [rows, heads, value dim]."""

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from spd.stages.mixers import CHUNK, DeltaSpec
 from spd.stages.packet import CacheSize, PacketBuilder
 
 Segment = tuple[int, int, int, Tensor]  # (state, first position, committed positions, projected rows)
+Branch = tuple[int, list[int], Tensor]  # (position, tail, projected row)
 
 
 def random_layer(checks: Checks, spec: DeltaSpec, rows: int) -> tuple[DeltaLayer, Tensor]:
@@ -31,13 +33,25 @@ def run_packet(cache: RecurrentCache, layer: DeltaLayer, *segments: Segment) -> 
         builder.begin_segment([0], state, committed)
         for position in range(start, start + len(rows)):
             builder.add_row(0, position, 0)
+    return _run(cache, layer, builder, projected)
+
+
+def run_branches(cache: RecurrentCache, layer: DeltaLayer, state: int, committed: int, *rows: Branch) -> Tensor:
+    builder, projected = PacketBuilder(), torch.stack([row for *_, row in rows])
+    builder.begin_segment([0], state, committed)
+    for position, tail, _ in rows:
+        builder.add_row(0, position, tail[-1] if tail else 0, tail)
+    return _run(cache, layer, builder, projected)
+
+
+def _run(cache: RecurrentCache, layer: DeltaLayer, builder: PacketBuilder, projected: Tensor) -> Tensor:
     arrays = cache.advance(builder.build())
     return cache.mix(layer, projected, {name: torch.tensor(x, device=projected.device) for name, x in arrays.items()})
 
 
 def check_delta_net(checks: Checks, spec: DeltaSpec) -> None:
     length, cut = 4 * CHUNK + 6, 3 * CHUNK - 3
-    size = CacheSize(blocks=1, states=3, lookahead=9, context=length, graph_rows=1, spare_blocks=0)
+    size = CacheSize(blocks=1, states=3, lookahead=9, context=length, graph_rows=1, spare_blocks=1, branch_slots=32)
     layer, rows = random_layer(checks, spec, length)
     ours = TritonRecurrentCache(checks.reference, checks.card, spec, 1, size)
     theirs = TorchRecurrentCache(checks.reference, spec, 1, size)
@@ -55,3 +69,12 @@ def check_delta_net(checks: Checks, spec: DeltaSpec) -> None:
     alone = run((2, cut + 6, cut + 7, rows[cut + 6 : cut + 7]))
     rest = run((2, cut + 7, length, rows[cut + 7 :]))
     require_same(torch.cat([drafted, corrected, alone, rest]), whole[cut:], "after a replay than in a chunk")
+
+    # The right drafts now lie in spare slots, beside a wrong chain. Two of them are moved into the ring.
+    run((2, 0, cut, rows[:cut]))
+    right = [(cut + i, list(range(16, 16 + i)), rows[cut + i]) for i in range(6)]
+    wrong = [(cut + i, list[int](), rows[i]) for i in (1, 2)]
+    first = run_branches(ours, layer, 2, cut + 1, right[0], *wrong, *right[1:4])
+    ours.move(np.array([[16, 17], [2, 2], [cut + 1, cut + 2]]))
+    second = run_branches(ours, layer, 2, cut + 3, *((at, tail[2:], row) for at, tail, row in right[4:]))
+    require_same(torch.cat([first[:1], first[3:], second]), whole[cut : cut + 6], "in a branch than in a chain")

@@ -1,6 +1,7 @@
 """Recurrent states for the Triton kernels. Every packet, even a prefill chunk, can run in a CUDA graph."""
 
 from math import ceil, prod
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +28,34 @@ def _aligned_layers(backend: Backend, layers: int, shape: tuple[int, ...], dtype
     return backend.zeros(layers, 16 * ceil(prod(shape) / 16), dtype=dtype)[:, : prod(shape)].unflatten(1, shape)
 
 
+class Segments(NamedTuple):
+    """The arrays that describe a packet's chains, or its branches, to the kernels."""
+
+    counts: Tensor  # of segments and of chunks
+    replays: Tensor
+    of_rows: Tensor  # each row's segment
+    first_chunks: Tensor  # for each segment
+    of_chunks: Tensor  # each chunk's segment
+
+
+class Pass(NamedTuple):
+    segments: Segments
+    rings: list[Tensor]  # a layer's raw rings and step rings, or for branches their pools
+    paths: Tensor  # It is not read if `depth` is 0, as it is for chains.
+    depth: int
+
+
+def _arrays(prefix: str, segments: list[Replay], size: int) -> dict[str, Ints]:
+    """Returns `Segments` for a packet of `size` rows, by name."""
+    replays = np.array(segments)
+    first_row, rows, _, position, settled, _ = replays.T
+    chunks = np.maximum(1, (position + rows + CHUNK - 1) // CHUNK - settled // CHUNK)
+    of_rows = first_row[1:].searchsorted(np.arange(size), "right")
+    of_chunks = np.arange(len(replays)).repeat(chunks)
+    arrays = np.array([len(replays), len(of_chunks)]), replays, of_rows, chunks.cumsum() - chunks, of_chunks
+    return {prefix + name: array for name, array in zip(Segments._fields, arrays, strict=True)}
+
+
 class TritonRecurrentCache(RecurrentCache):
     """Holds the states and rings, and launches the kernels of `steps.py` and `recurrence.py`, which define them."""
 
@@ -39,94 +68,99 @@ class TritonRecurrentCache(RecurrentCache):
         self._queries = spec.key_heads * spec.key_dim
         self._width = spec.raw_width
 
-        def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-            return _aligned_layers(backend, layers, (size.states + size.saved_states, *shape), dtype)
-
-        self._all_layers = (
-            allocate((spec.ring_size(size.lookahead), self._width), backend.dtype),
-            allocate(spec.step_ring_shape(size.lookahead), backend.dtype),
-            allocate((spec.value_heads, spec.value_dim, spec.key_dim), torch.float32),
-        )
-        self._raw_rings, self._step_rings, self._states = (each.unbind() for each in self._all_layers)
+        count, self._backend = size.states + size.saved_states, backend
+        shapes = (spec.ring_size(size.lookahead), self._width), spec.step_ring_shape(size.lookahead)
+        self._lengths = [length for length, _ in shapes]
+        # The raw rows and the steps, each [layers, spare slots and then the states' rings, width].
+        self._pools = [
+            _aligned_layers(backend, layers, (size.branch_slots + count * length, width), backend.dtype)
+            for length, width in shapes
+        ]
+        state = count, spec.value_heads, spec.value_dim, spec.key_dim
+        self._states = _aligned_layers(backend, layers, state, torch.float32)
+        rings = (pool[:, size.branch_slots :].unflatten(1, (count, -1)) for pool in self._pools)
+        self._by_state = *rings, self._states
 
     def shapes(self, rows: int) -> Shapes:
-        # Besides its rows, a segment's chunks hold what it replays, and part of a chunk at either end.
-        segments = min(rows, self._size.states)
-        chunks = (rows + segments * (self._size.lookahead + 2 * (CHUNK - 1))) // CHUNK
-        return {
-            "delta_counts": (3,),
-            "delta_replays": (segments, len(Replay._fields)),
-            "delta_segments": (rows,),
-            "delta_first_chunks": (segments,),
-            "delta_chunk_segments": (chunks,),
-        }
+        def of_pass(prefix: str, segments: int) -> Shapes:
+            # Besides its rows, a segment's chunks hold what it replays, and part of a chunk at either end.
+            chunks = (rows + segments * (self._size.lookahead + 2 * (CHUNK - 1))) // CHUNK
+            shapes = (2,), (segments, len(Replay._fields)), (rows,), (segments,), (chunks,)
+            return {prefix + name: shape for name, shape in zip(Segments._fields, shapes, strict=True)}
+
+        chains = of_pass("delta_", min(rows, self._size.states))
+        if not self._size.branch_slots:
+            return chains
+        return chains | of_pass("branch_", rows) | {"branch_paths": (rows, self._size.lookahead)}
 
     def advance(self, packet: Packet) -> dict[str, Ints]:
-        replays = np.array(self._settled.advance(packet))
-        _, rows, _, position, settled, _ = replays.T
-        segments, chunks = np.arange(len(replays)), (position + rows + CHUNK - 1) // CHUNK - settled // CHUNK
-        chunk_segments = segments.repeat(chunks)
-        return {
-            "delta_counts": np.array([packet.size, len(replays), len(chunk_segments)]),
-            "delta_replays": replays,
-            "delta_segments": segments.repeat(rows),
-            "delta_first_chunks": chunks.cumsum() - chunks,
-            "delta_chunk_segments": chunk_segments,
-        }
+        chains, branches = self._settled.advance(packet)
+        arrays = _arrays("delta_", chains, packet.size)
+        if branches and self._size.branch_slots:
+            arrays |= _arrays("branch_", branches.replays, packet.size) | {"branch_paths": branches.paths}
+        return arrays
 
     def copy(self, source: int, target: int) -> None:
         self._settled.copy(source, target)
-        for each in self._all_layers:
+        for each in self._by_state:
             each[:, target] = each[:, source]
 
+    def move(self, moves: Ints) -> None:
+        slots, states, positions = moves
+        entries = (self._size.branch_slots + states * length + positions % length for length in self._lengths)
+        sources, *targets = self._backend.upload(np.stack([slots, *entries]))
+        for pool, own in zip(self._pools, targets, strict=True):
+            pool.index_copy_(1, own, pool.index_select(1, sources))
+
     def mix(self, layer: DeltaLayer, projected: Tensor, inputs: dict[str, Tensor]) -> Tensor:
-        projected = aligned(projected)
-        names = "counts", "replays", "segments", "first_chunks", "chunk_segments"
-        counts, replays, segments, first_chunks, chunk_segments = (aligned(inputs[f"delta_{name}"]) for name in names)
-        queries, steps = self._convolve(layer, projected, counts, replays, segments)
-        x = self._recur(layer, queries, steps, chunk_segments, counts, replays, first_chunks)
-        return self._gate(layer, x, projected, steps, counts, replays, segments)
+        projected, spec, spares = aligned(projected), self._spec, self._size.branch_slots
+        pools = [pool[layer.number] for pool in self._pools]
+        y = projected.new_empty(len(projected), spec.value_heads * spec.value_dim)
 
-    def _rings(self, layer: DeltaLayer) -> tuple[Tensor, Tensor, int, int]:
-        """Returns the layer's raw ring and step ring, and their lengths."""
-        raw, steps = self._raw_rings[layer.number], self._step_rings[layer.number]
-        return raw, steps, raw.shape[1], steps.shape[1]
+        def run(prefix: str, rings: list[Tensor], paths: Tensor | None = None) -> None:
+            own = Segments(*(aligned(inputs[prefix + name]) for name in Segments._fields))
+            job = Pass(own, rings, own.counts if paths is None else paths, 0 if paths is None else paths.shape[1])
+            queries, steps = self._convolve(layer, job, projected)
+            self._gate(layer, job, self._recur(layer, job, queries, steps), projected, steps, y)
 
-    def _convolve(self, layer: DeltaLayer, projected: Tensor, *arrays: Tensor) -> tuple[Tensor, Tensor]:
-        spec, rows = self._spec, len(projected)
+        run("delta_", [pool[spares:] for pool in pools])
+        if (paths := inputs.get("branch_paths")) is not None:
+            pools[0].index_copy_(0, paths[:, 0], projected[:, : self._width])  # The chains' rows go to slot 0.
+            run("branch_", pools, aligned(paths))
+        return y
+
+    def _convolve(self, layer: DeltaLayer, job: Pass, projected: Tensor) -> tuple[Tensor, Tensor]:
+        spec, rows, own = self._spec, len(projected), job.segments
         queries, steps = (projected.new_empty(rows, width) for width in (self._queries, self._width - self._queries))
         grid = rows, triton.cdiv(2 * spec.key_heads + spec.value_heads, self._vectors)
-        tensors = *arrays, projected, aligned(layer.convolution.T), queries, steps
-        fixed = *self._heads, spec.kernel, self._padded, self._vectors
-        self._card.launch(convolve, grid, *tensors, *self._rings(layer), *fixed)
+        tensors = own.replays, own.of_rows, job.paths, projected, aligned(layer.convolution.T), queries, steps
+        fixed = job.depth, *self._heads, spec.kernel, self._padded, self._vectors
+        self._card.launch(convolve, grid, *tensors, *job.rings, *self._lengths, self._size.branch_slots, *fixed)
         return queries, steps
 
-    def _recur(
-        self, layer: DeltaLayer, queries: Tensor, steps: Tensor, chunk_segments: Tensor, *arrays: Tensor
-    ) -> Tensor:
+    def _recur(self, layer: DeltaLayer, job: Pass, queries: Tensor, steps: Tensor) -> Tensor:
         """Returns float32 [rows, heads, value dim]."""
-        heads, dim, chunks = self._spec.value_heads, self._spec.value_dim, len(chunk_segments)
-        ring = self._step_rings[layer.number]
+        own, heads, dim = job.segments, self._spec.value_heads, self._spec.value_dim
+        chunks = len(own.of_chunks)
         matrices = steps.new_empty(chunks, heads, 2, CHUNK, CHUNK)
         decays = steps.new_empty(chunks, heads, 2, CHUNK, dtype=torch.float32)
-        shared, sizes = (*arrays, queries, steps, ring, matrices, decays), (ring.shape[1], *self._heads, self._padded)
+        shared = own.counts, own.replays, own.first_chunks, job.paths, queries, steps, job.rings[1], matrices, decays
+        sizes = self._lengths[1], self._size.branch_slots, job.depth, *self._heads, self._padded
         # On tensor cores a program is one warp, which waits for no other. Float32's products need more registers.
         warps, stages = (1, 3) if steps.itemsize == 2 else (8, 1)
         grid = heads, min(chunks, CHUNKS_AT_ONCE)
-        self._card.launch(solve_chunks, grid, *shared, chunk_segments, layer.rate, layer.step_bias, *sizes, warps=warps)
+        self._card.launch(solve_chunks, grid, *shared, own.of_chunks, layer.rate, layer.step_bias, *sizes, warps=warps)
 
         y = steps.new_empty(len(steps), heads, dim, dtype=torch.float32)
         slices = triton.cdiv(dim, VALUES), heads, min(len(steps), SEGMENTS_AT_ONCE, self._card.multiprocessors)
         self._card.launch(recur, slices, *shared, self._states[layer.number], y, *sizes, VALUES, stages, warps=warps)
         return y
 
-    def _gate(self, layer: DeltaLayer, x: Tensor, projected: Tensor, steps: Tensor, *arrays: Tensor) -> Tensor:
-        """Applies the norm and the gate, and writes the rings."""
+    def _gate(self, layer: DeltaLayer, job: Pass, x: Tensor, projected: Tensor, steps: Tensor, y: Tensor) -> None:
+        """Applies the norm and the gate, and writes the chains to the rings."""
         rows, heads, dim = x.shape
-        y = projected.new_empty(rows, heads * dim)
-        grid = rows, triton.cdiv(heads, self._vectors) + triton.cdiv(self._width, COPIED)
-        tensors = *arrays, x, projected, steps, layer.norm.weight, y
-        scalars = self._spec.key_dim**-0.5, layer.norm.eps
-        fixed = self._queries, heads, dim, self._padded, self._vectors, COPIED
-        self._card.launch(gated_norm, grid, *tensors, *self._rings(layer), *scalars, *fixed)
-        return y
+        grid = rows, triton.cdiv(heads, self._vectors) + (0 if job.depth else triton.cdiv(self._width, COPIED))
+        tensors = job.segments.replays, job.segments.of_rows, x, projected, steps, layer.norm.weight, y
+        scalars = *self._lengths, self._spec.key_dim**-0.5, layer.norm.eps
+        fixed = job.depth, self._queries, heads, dim, self._padded, self._vectors, COPIED
+        self._card.launch(gated_norm, grid, *tensors, *job.rings, *scalars, *fixed)

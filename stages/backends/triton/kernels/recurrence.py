@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 from spd.stages.backends.triton.kernels.common import LARGEST, Block, Pointer, Scalar, await_inputs
-from spd.stages.backends.triton.kernels.steps import CHUNK, FIELDS, KEEP, SETTLED, STATE, extent
+from spd.stages.backends.triton.kernels.steps import CHUNK, FIELDS, KEEP, SETTLED, STATE, extent, pool_entry
 
 DOUBLINGS = tl.constexpr(CHUNK.value.bit_length() - 1)
 
@@ -29,19 +29,29 @@ def _chunk_start(position: Pointer) -> Scalar:
 
 @triton.jit
 def _find_steps(
+    paths: Pointer,
     queries: Pointer,
     steps: Pointer,
-    ring: Pointer,
+    step_ring: Pointer,
     ring_size: Scalar,
+    spares: Scalar,
+    state: Scalar,
     first: Scalar,
     start: Scalar,
     row_zero: Scalar,
+    DEPTH: tl.constexpr,
     QUERIES: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tuple[Pointer, Pointer]:
-    """Returns the q and the (k v, b, a) of position `first`. Those of its chunk follow at their own widths."""
-    row = (row_zero + first).to(tl.int64)
-    return queries + row * QUERIES, tl.where(first < start, ring + first % ring_size * WIDTH, steps + row * WIDTH)
+    """Returns the q and the (k v, b, a) of each position of the chunk that begins at `first`, as [CHUNK, 1]."""
+    row, i = (row_zero + first).to(tl.int64), tl.arange(0, CHUNK)[:, None]
+    entry = state * ring_size + first % ring_size
+    if DEPTH:
+        path = paths + (row_zero + start).to(tl.int64) * DEPTH
+        step = step_ring + pool_entry(path, start - first - i, entry + i, spares, DEPTH) * WIDTH
+    else:
+        step = tl.where(first < start, step_ring + entry * WIDTH, steps + row * WIDTH) + i * WIDTH
+    return queries + row * QUERIES + i * QUERIES, step
 
 
 @triton.jit
@@ -75,11 +85,12 @@ def _invert(lower: Block, PRECISION: tl.constexpr) -> Block:
     return inverse
 
 
-@triton.jit(do_not_specialize=["ring_size"])
+@triton.jit(do_not_specialize=["ring_size", "spares"])
 def solve_chunks(
     counts: Pointer,
     replays: Pointer,
     first_chunks: Pointer,
+    paths: Pointer,
     queries: Pointer,
     steps: Pointer,
     step_ring: Pointer,
@@ -89,6 +100,8 @@ def solve_chunks(
     rates: Pointer,
     step_biases: Pointer,
     ring_size: Scalar,
+    spares: Scalar,
+    DEPTH: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -110,18 +123,20 @@ def solve_chunks(
     rate, step_bias = tl.load(rates + head), tl.load(step_biases + head)
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
 
-    for chunk in range(tl.program_id(1), tl.load(counts + 2).to(tl.int32), tl.num_programs(1)):
+    for chunk in range(tl.program_id(1), tl.load(counts + 1).to(tl.int32), tl.num_programs(1)):
         segment = tl.load(chunk_segments + chunk)
         replay = replays + segment * FIELDS
         start, end, row_zero = extent(replay)
         first = _chunk_start(replay + SETTLED) + (chunk - tl.load(first_chunks + segment).to(tl.int32)) * CHUNK
-        ring = step_ring + tl.load(replay + STATE) * ring_size * WIDTH
-        query, step = _find_steps(queries, steps, ring, ring_size, first, start, row_zero, QUERIES, WIDTH)
+        state = tl.load(replay + STATE)
+        query, step = _find_steps(
+            paths, queries, steps, step_ring, ring_size, spares, state, first, start, row_zero, DEPTH, QUERIES, WIDTH
+        )
         exists = first + i < end
-        q = tl.load(query + channels + i * QUERIES, exists & (first + i >= start) & (d < KEY_DIM), 0.0)
-        k = tl.load(step + channels + i * WIDTH, exists & (d < KEY_DIM), 0.0)
-        beta = tl.sigmoid(tl.load(step + i * WIDTH + gate, exists, 0.0).to(tl.float32))
-        log_decay = rate * _softplus(tl.load(step + i * WIDTH + gate + HEADS, exists, 0.0).to(tl.float32) + step_bias)
+        q = tl.load(query + channels, exists & (first + i >= start) & (d < KEY_DIM), 0.0)
+        k = tl.load(step + channels, exists & (d < KEY_DIM), 0.0)
+        beta = tl.sigmoid(tl.load(step + gate, exists, 0.0).to(tl.float32))
+        log_decay = rate * _softplus(tl.load(step + gate + HEADS, exists, 0.0).to(tl.float32) + step_bias)
 
         # Each stretch has its own sum, since a difference of running sums would lose a slow decay after a fast one.
         after = tl.where(i > j, log_decay, 0.0)
@@ -138,11 +153,12 @@ def solve_chunks(
         tl.store(decays + (index + 1) * CHUNK + j, tl.exp(tl.sum(after, 0))[None, :])
 
 
-@triton.jit(do_not_specialize=["ring_size"])
+@triton.jit(do_not_specialize=["ring_size", "spares"])
 def recur(
     counts: Pointer,
     replays: Pointer,
     first_chunks: Pointer,
+    paths: Pointer,
     queries: Pointer,
     steps: Pointer,
     step_ring: Pointer,
@@ -151,6 +167,8 @@ def recur(
     states: Pointer,
     y: Pointer,
     ring_size: Scalar,
+    spares: Scalar,
+    DEPTH: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -174,11 +192,10 @@ def recur(
     has_key, has_value = d < KEY_DIM, own[None, :] < VALUE_DIM
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
 
-    for segment in range(tl.program_id(2), tl.load(counts + 1).to(tl.int32), tl.num_programs(2)):
+    for segment in range(tl.program_id(2), tl.load(counts).to(tl.int32), tl.num_programs(2)):
         replay = replays + segment * FIELDS
         start, end, row_zero = extent(replay)
         state, settled, keep = tl.load(replay + STATE), _chunk_start(replay + SETTLED), _chunk_start(replay + KEEP)
-        ring = step_ring + state * ring_size * WIDTH
         stored = states + (state * HEADS + head) * VALUE_DIM * KEY_DIM + (own[:, None] * KEY_DIM + d)
         inside = (own[:, None] < VALUE_DIM) & has_key
         s = tl.load(stored, inside & (settled > 0), 0.0)
@@ -191,11 +208,25 @@ def recur(
             high = tl.where(low * CHUNK < keep, keep // CHUNK, tl.cdiv(end, CHUNK))
             for chunk in tl.range(low, high, num_stages=STAGES):
                 first, index = chunk * CHUNK, 2 * ((chunk_zero + chunk) * HEADS + head)
-                query, step = _find_steps(queries, steps, ring, ring_size, first, start, row_zero, QUERIES, WIDTH)
+                query, step = _find_steps(
+                    paths,
+                    queries,
+                    steps,
+                    step_ring,
+                    ring_size,
+                    spares,
+                    state,
+                    first,
+                    start,
+                    row_zero,
+                    DEPTH,
+                    QUERIES,
+                    WIDTH,
+                )
                 exists, is_new = first + i < end, (first + i >= start) & (first + i < end)
-                q = tl.load(query + keys + i * QUERIES, is_new & has_key, 0.0)
-                k = tl.load(step + keys + i * WIDTH, exists & has_key, 0.0)
-                v = tl.load(step + values + i * WIDTH, exists & has_value, 0.0)
+                q = tl.load(query + keys, is_new & has_key, 0.0)
+                k = tl.load(step + keys, exists & has_key, 0.0)
+                v = tl.load(step + values, exists & has_value, 0.0)
                 pair, decay = matrices + index * CHUNK * CHUNK + (i * CHUNK + j), decays + index * CHUNK
                 solution, scores = tl.load(pair), tl.load(pair + CHUNK * CHUNK)
                 since_start, to_end, whole = tl.load(decay + j), tl.load(decay + CHUNK + j), tl.load(decay + CHUNK - 1)
