@@ -71,6 +71,7 @@ class SpeculationConfig:
     learn_share: float | None = None
     draft_quantization: str | None = None
     draft_vocabulary: int | None = None
+    groups: int | None = None
 
 
 @dataclass

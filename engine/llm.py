@@ -64,6 +64,7 @@ class LLM:
         learn_share: float | None = None,
         draft_quantization: str | None = None,
         draft_vocabulary: int | None = None,
+        groups: int | None = None,
     ) -> None:
         method = (lambda _: speculation) if isinstance(speculation, Method) else None
         config = Config(
@@ -100,6 +101,7 @@ class LLM:
                 learn_share=learn_share,
                 draft_quantization=draft_quantization,
                 draft_vocabulary=draft_vocabulary,
+                groups=groups,
             ),
             cache=CacheConfig(memory_fraction, cache_tokens, prefix),
         )

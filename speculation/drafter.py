@@ -32,6 +32,8 @@ class Drafter:
     # Takes the nodes that a packet is about to verify and the number of running sequences. Returns rows of the
     # drafter's own that are to run through the last stage with that packet.
     extra_rows: Callable[[Wanted, int], ExtraRows | None] | None = None
+    # Gives a new draft its `head_guesses` from what an earlier pass has left on the host.
+    recall: Callable[[Tree, Node], None] | None = None
 
     def guesses(self, tree: Tree, node: Node) -> list[Guess]:
         """Returns the tokens that may follow `node`, best first. It must not use the device."""

@@ -23,6 +23,7 @@ METHODS = {
     "flexdraft": "spd.speculation.methods.flexdraft.method",
     "cospec": "spd.speculation.methods.cospec.method",
     "eagle": "spd.speculation.methods.eagle.method",
+    "dflash": "spd.speculation.methods.dflash.method",
     "mtp": "spd.speculation.methods.mtp.method",
 }
 

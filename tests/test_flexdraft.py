@@ -12,7 +12,7 @@ from spd.configs.schema import SpeculationConfig, TrainConfig
 from spd.speculation.methods.flexdraft.network import Text
 from spd.speculation.tree import Guess, Node
 from tests import models
-from tests.drafters import drafter_of, local
+from tests.drafters import drafter_of, local, without_lookup
 from tests.heads import random_flex, reference_features
 from tests.test_families import FAMILIES
 from tests.test_rounds import MIXED, PROMPTS, total
@@ -41,6 +41,13 @@ def spy_on_logits(llm):
     return seen
 
 
+def trained_logits(model, network, tokens):
+    features = reference_features(model, tokens, [0, 3, 4]).float()
+    hidden = network([Text(features[:-1, 1:], torch.tensor([len(tokens) - 2]))])
+    expected = network.calibrated(hidden, features[-1:, 0], torch.ones(1))[0, 1:]
+    return expected @ models.reference(model).lm_head.weight.T.float()
+
+
 @pytest.mark.parametrize("parallel_batch", [0, 8])
 @pytest.mark.parametrize(
     ("shape", "dtype"),
@@ -63,12 +70,7 @@ def test_training_and_decoding_give_the_same_logits(tmp_path, shape, dtype, para
         llm.generate(PROMPTS[:4:3], SamplingParams(max_tokens=6))
     assert len(seen) >= 8
     for tokens, logits in seen:
-        features = reference_features(model, tokens, [0, 3, 4]).float()
-        hidden = network([Text(features[:-1, 1:], torch.tensor([len(tokens) - 2]))])
-        expected = network.calibrated(hidden, features[-1:, 0], torch.ones(1))[0, 1:]
-        torch.testing.assert_close(
-            logits.float(), expected @ models.reference(model).lm_head.weight.T.float(), atol=2e-3, rtol=0
-        )
+        torch.testing.assert_close(logits.float(), trained_logits(model, network, tokens), atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize("stages", [1, 2, 3])
@@ -94,10 +96,41 @@ def test_both_modes_and_a_switch_between_them_give_the_plain_text(llama, trained
     assert len(accepted) == 1 and accepted.pop() > 30
 
 
+def test_in_flight_the_mask_rows_see_the_siblings_that_were_committed(llama, tmp_path):
+    network, prompt = random_flex(llama, tmp_path, layers=2), PROMPTS[1]
+    text = prompt + models.greedy(llama, tuple(prompt), 34)
+    with local(llama, 3, "flexdraft", head=tmp_path, width=6) as llm:
+        without_lookup(llm)
+        seen, blocks = spy_on_logits(llm), drafter_of(llm)._blocks
+        blocks.receive = lambda tree, _, run=blocks.receive: run(
+            tree, [[Guess((token + 1) % 96, 0.5), Guess(token, 0.4)] for token in text[len(tree.tokens) :][:2]]
+        )
+        (result,) = llm.generate([prompt], SamplingParams(max_tokens=30))
+    assert prompt + result.token_ids == text[:-4] and result.stats["accepted"] > 20
+    for tokens, logits in seen:
+        torch.testing.assert_close(logits.float(), trained_logits(llama, network, tokens), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("stages", [1, 3])
+def test_in_flight_it_takes_fewer_ticks_than_its_rounds_or_the_lookup(llama, trained, stages):
+    def run(method, **settings):
+        with local(llama, stages, method, max_batch=1, dtype="float32", **settings) as llm:
+            results = llm.generate(PROMPTS, MIXED)
+        return [result.token_ids for result in results], total(results, "ticks")
+
+    text, ticks = run("flexdraft", head=trained, width=8)
+    for same, slower in run("flexdraft", head=trained, confidence=0), run("lookup", width=8):
+        assert same == text and ticks < 0.9 * slower
+
+
 def test_calibration_and_the_confidence_cut_both_matter(llama, trained):
     assert json.loads((trained / "config.json").read_text())["training"]["held_out_acceptance"] > 0.1  # of 60 tokens
     reports = {}
-    for name, settings in {"whole": {"confidence": 0}, "raw": {"calibrate": False}, "cut": {"confidence": 1}}.items():
+    for name, settings in {
+        "whole": {"confidence": 0},
+        "raw": {"calibrate": False, "confidence": 0},
+        "cut": {"confidence": 1},
+    }.items():
         with local(llama, 2, "flexdraft", head=trained, dtype="float32", **settings) as llm:
             llm.generate([models.random_prompt(4, seed) for seed in range(8)], SamplingParams(max_tokens=40))
             reports[name] = llm.report()
@@ -127,7 +160,8 @@ def test_perfect_drafts_yield_the_full_block(llama, trained, parallel_batch):
         (2, {"layers": [4, 1]}, "must all be on the last rank"),
         (2, {"dedicated_head": True}, "must all be on the last rank"),
         (5, {}, "at most 4 stages"),
-        (1, {"width": 5}, "block of 4"),
+        (1, {"width": 5, "confidence": 0}, "block of 4"),
+        (1, {"passes": 1, "parallel_batch": 0}, "no effect on rounds"),
         (1, {"head": None}, "none is bundled"),
         (1, {"head": Path(__file__).parent / "samples/head-v1"}, "is not FlexDraft weights"),
     ],

@@ -169,7 +169,7 @@ def watch(llm):
 @pytest.mark.every(3, first=1)
 def test_minedraft_rotates_even_groups_and_falls_back_when_one_is_empty(llama, stages):
     lengths = [49] * 3 + [97] * 4 + [145]
-    with local(llama, stages, "minedraft", draft_model=llama, dedicated_head=True, max_rows=128) as llm:
+    with local(llama, stages, "minedraft", draft_model=llama, dedicated_head=True, width=4, groups=stages + 1) as llm:
         ticks = watch(llm)
         llm.generate([[index] for index in range(8)], [SamplingParams(max_tokens=n) for n in lengths])
     groups = stages + 1

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import random
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from spd import SamplingParams
 from spd.configs.schema import Config, PipelineConfig, SpeculationConfig
 from spd.engine.bench.random_model import llama_config
+from spd.engine.core.gain import Gain
 from spd.engine.planning import measured_split
 from spd.engine.planning.measured_split import SplitCache, better_split
 from spd.engine.planning.memory import FreeMemory
@@ -16,6 +18,8 @@ from spd.engine.planning.needs import rank_needs
 from spd.engine.planning.plan import make_plan
 from spd.engine.runtime import tuning
 from spd.engine.runtime.pipeline import Pipeline
+from spd.engine.tasks.generate import generate
+from spd.speculation.policy.rounds import RoundPlanner
 from spd.speculation.policy.timings import MEASURED_ROWS, Timings
 from tests import models
 from tests.drafters import local
@@ -116,3 +120,73 @@ def test_a_tick_is_as_long_as_its_slowest_rank():
     assert [timings.tick(2), timings.tick_with_head(2, 0), timings.tick_with_head(2, 2)] == [5.5, 6.5, 7.5]
     assert replace(timings, dedicated_head=True).tick_with_head(2, 0) == 6.5
     assert replace(timings, in_turn=True).tick_with_head(2, 0) == 10.5
+
+
+def rising(fixed, per_row):
+    return [fixed + per_row * rows for rows in MEASURED_ROWS]
+
+
+@pytest.mark.parametrize(
+    ("stage", "drafter", "running", "plan"),
+    [
+        (flat(1), flat(0.2), 8, (6, 1)),  # Where rows are free, a second group only adds passes.
+        (rising(0.2, 0.1), flat(0.01), 8, (2, 2)),
+        (rising(0, 0.1), flat(0.01), 32, (1, 2)),  # Where only rows cost, no draft can pay.
+    ],
+)
+def test_minedraft_chooses_its_width_and_groups(stage, drafter, running, plan):
+    planner = RoundPlanner(Timings([stage] * 2, flat(0), drafter), range(1, 9), range(1, 4), 512)
+    assert planner.plan(running)[0] > 1
+    planner.record(drafted=400, accepted=300)
+    assert planner.plan(running) == plan
+    for _ in range(100):
+        planner.record(drafted=16, accepted=0)
+    assert planner.plan(running)[0] == 1
+    for _ in range(5000):
+        planner.record(0, 0)
+    assert abs(planner.plan(running)[0] - plan[0]) <= 2
+
+
+@pytest.mark.parametrize(("dedicated_head", "groups"), [(False, 2), (True, 3)])
+def test_the_papers_extra_group_needs_a_rank_for_the_drafter(dedicated_head, groups):
+    timings = Timings([rising(0.1, 0.02)] * 2, flat(0), rising(0, 0.025), 0, dedicated_head)
+    assert RoundPlanner(timings, range(4, 5), range(1, 4), 512).plan(36) == (4, groups)
+
+
+@pytest.mark.parametrize("dedicated_head", [False, True])
+def test_minedraft_keeps_the_text_while_its_plan_changes(llama, blurred, monkeypatch, dedicated_head):
+    choose, prompts = random.Random(0), [[index] * (1 + index) for index in range(7)]
+    monkeypatch.setattr(RoundPlanner, "plan", lambda *_: (choose.randint(1, 5), choose.randint(1, 4)))
+    with local(llama, 3, "minedraft", draft_model=blurred, dedicated_head=dedicated_head) as llm:
+        results = llm.generate(prompts, [SamplingParams(max_tokens=20 + 4 * index) for index in range(7)])
+    assert all(models.is_greedy(llama, prompt, each.token_ids) for prompt, each in zip(prompts, results, strict=True))
+    assert sum(result.stats["accepted"] for result in results) > 50
+
+
+def test_the_gain_is_against_plain_decoding_of_as_many_requests():
+    gain = Gain(Timings([flat(1)] * 4, flat(0), flat(0)))
+    assert gain.speedup is None
+    gain.add_tick(seconds=2, running=1, tokens=2)  # Plain decoding takes 4 s for a token.
+    assert gain.speedup == 4
+    gain.add_tick(seconds=6, running=8, tokens=8)  # It takes 4 s for a token of each.
+    assert gain.speedup == 1.5 and gain.running == 6.25
+
+
+@pytest.mark.parametrize(
+    ("settings", "lines", "named"),
+    [
+        ({}, 1, "speculation.model="),
+        ({}, 8, "filled the pipeline"),
+        ({"model": True, "width": 4}, 1, "speculation.width"),
+    ],
+)
+def test_a_jobs_summary_has_the_gain_and_what_would_raise_it(llama, blurred, tmp_path, caplog, settings, lines, named):
+    (tmp_path / "in.jsonl").write_text('{"prompt_token_ids": [1], "max_tokens": 80}\n' * lines)
+    files = {
+        key: str(tmp_path / f"{name}.jsonl") for key, name in [("input", "in"), ("output", "out"), ("report", "r")]
+    }
+    speculation = SpeculationConfig(**settings | {"model": blurred if settings else None})
+    with caplog.at_level(logging.INFO):
+        generate(Config(model=llama, device="cpu", threads=1, speculation=speculation, **files))
+    gain = json.loads((tmp_path / "r.jsonl").read_text())["measured_speedup"]
+    assert f"{gain:.2f} times as fast as plain" in caplog.messages[-2] and named in caplog.messages[-1]

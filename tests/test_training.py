@@ -168,7 +168,7 @@ def test_a_head_of_each_format_still_drafts(head):
 
 def test_flexdraft_weights_and_their_training_folder_of_format_1_still_open(tmp_path, monkeypatch):
     samples = Path(__file__).parent / "samples"
-    with local(samples / "model", 2, "flexdraft", head=samples / "flexdraft-v1") as llm:
+    with local(samples / "model", 2, "flexdraft", head=samples / "flexdraft-v1", parallel_batch=0) as llm:
         (result,) = llm.generate([[1, 2, 3]], SamplingParams(max_tokens=40))
     assert result.stats == json.loads((samples / "flexdraft-v1.stats.json").read_text())
     assert result.stats["accepted"] > 5

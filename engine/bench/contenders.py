@@ -38,6 +38,7 @@ KINDS: dict[str, type] = dict.fromkeys(("dtype", "target", "model", "head", "rul
 KINDS |= dict.fromkeys(("quantization", "draft_quantization"), str)
 KINDS |= dict.fromkeys(("keep", "confidence", "threshold"), float)  # the others are whole numbers
 SWITCHES = ("dedicated_head", "calibrate", "prefix")
+OWN_HEADS = {"flexdraft", "cospec", "eagle", "dflash"}  # Their weights suit no other contender.
 LOSSY = ("cospec", "random")
 
 
@@ -107,8 +108,8 @@ class Contender:
         if given.speculation.learn is not None or given.speculation.learn_share is not None:
             raise InputError("task=bench does not learn. Run a job first, and give its folder as speculation.head=.")
         settings = {key: options.get(key, getattr(given.speculation, key)) for key in READS[self.method]}
-        if "head" not in options and given.speculation.method in {"flexdraft", "cospec", "eagle"} - {self.method}:
-            settings.pop("head", None)  # those weights suit no other method
+        if "head" not in options and given.speculation.method in OWN_HEADS - {self.method}:
+            settings.pop("head", None)
         if self.method == "auto" and "model" not in options and settings["model"] != "none":
             settings["model"] = None  # `speculation.model` is for the contenders that cannot do without one
         if "stages" in options:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from spd.comm.transport import Transport
 from spd.comm.watchdog import Step
+from spd.engine.core.gain import Gain
 from spd.engine.core.scheduler import InFlightPacket, Scheduler
 from spd.engine.core.totals import Totals
 from spd.engine.core.verification import Verification
@@ -44,6 +45,7 @@ class Driver:
     def __post_init__(self) -> None:
         topology, stage, target, policy = self.topology, self.stage, self.target, self.policy
         self.totals = Totals()
+        self.gain: Gain | None = None  # It needs the times of start-up.
         # On a CPU, reading the target's tokens costs no device sync. The driver can therefore read them before it
         # drafts, and skip the sequences whose drafts are about to be dropped.
         self.syncs_cost_nothing = target.backend.device.type == "cpu"
@@ -110,11 +112,14 @@ class Driver:
             if oldest:
                 scheduler.verified(oldest)
 
+        seconds = time.perf_counter() - start
         if prefilling:
             scheduler.unstarted.difference_update(gained)
         elif decoding:
-            self.policy.record(sent.packet.size if sent else 0, len(gained), verification.accepted)
-        seconds = time.perf_counter() - start
+            rows = sent.packet.size if sent else 0
+            self.policy.record(rows, len(gained), verification.drafted, verification.accepted)
+            if self.gain and scheduler.running:
+                self.gain.add_tick(seconds, len(scheduler.running), len(gained))
         self._busy_seconds += seconds
         self.totals.add_tick(seconds, prefilling, decoding, len(gained))
         self.ticks += 1

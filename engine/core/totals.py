@@ -104,6 +104,8 @@ def summary(report: dict[str, Any], first_tokens: int = 0) -> str:
         # A first token takes no tick. The report counts it, which would show a short answer as faster than it was.
         ideal = report["ideal_speedup"] * (1 - first_tokens / report["completion_tokens"])
         parts += [f"acceptance {report['acceptance']:.2f}", f"ideal speed-up {ideal:.2f}"]
+    if gain := report.get("measured_speedup"):
+        parts.append(f"{gain:.2f} times as fast as plain decoding was timed at start-up")
     if not report["lossless"]:
         parts.append(f"lossless: false ({report['kept_mismatches']} drafts kept against the model's choice)")
     return ", ".join(parts)

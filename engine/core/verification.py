@@ -25,7 +25,7 @@ class Verification:
 
     def __init__(self, sent: InFlightPacket | None, policy: Policy) -> None:
         self._drafter, self._rule = policy.listener, policy.rule
-        self.accepted = 0
+        self.drafted = self.accepted = 0
         self._parts: list[SequenceRows] = []
         self._picks: list[Pick] = []  # one for each row that needs logits
         self._places: dict[Node, int] = {}  # each such row's node, and its index in `_picks` and `_results`
@@ -122,6 +122,7 @@ class Verification:
                 drafter.learn(tree, token, best)
                 if root.children:
                     sequence.drafted += 1
+                    self.drafted += 1
                 if tree.commit(token):
                     sequence.accepted += 1
                     self.accepted += 1

@@ -31,7 +31,7 @@ ROWS_PER_EXPERT, MAX_ROWS_WITH_EXPERTS = 128, 4096
 # Buffers are sized by these settings, so a slip of the finger must not reach them.
 LIMITS = {
     "threads": 4096, "max_batch": 16_384, "max_rows": 65_536, "max_context": 2**31 - 1,
-    "speculation.width": 1024, "speculation.extra": 1024, "speculation.passes": 256,
+    "speculation.width": 1024, "speculation.extra": 1024, "speculation.passes": 256, "speculation.groups": 1024,
 }  # fmt: skip
 
 
@@ -159,6 +159,8 @@ def make_plan(config: Config, started_ranks: int | None, own_method: MethodMaker
     max_rows = config.max_rows or max(default_max_rows(device, spec), method.widest)
     if max_rows < method.width and not method.tuned:
         raise InputError(f"speculation.width={method.width} is more than max_rows={max_rows}. Raise max_rows.")
+    if max_rows * max(1, method.needs.scratch_slots) < method.needs.rows:
+        raise InputError(f"A block of {method.needs.rows} drafts is more than max_rows={max_rows}. Raise max_rows.")
     plan = Plan(
         source=source,
         spec=spec,

@@ -16,6 +16,7 @@ from spd.comm.store import torchrun_place
 from spd.configs.schema import Config
 from spd.engine.core.driver import Driver
 from spd.engine.core.engine import Engine
+from spd.engine.core.gain import Gain
 from spd.engine.core.worker import Worker
 from spd.engine.planning.memory import warn_of_short_context
 from spd.engine.planning.plan import Plan, make_plan
@@ -49,6 +50,7 @@ class Pipeline:
     device: Device  # that of the rank that the calling thread runs
     method: Method  # `method` and `driver` are set only in the driver's process
     driver: Driver
+    gain: Gain | None = None  # set on the driver, if the plan is `timed` and the method drafts
     first_draft_acceptance: float | None = None  # set on the driver, if the plan `checks_drafter`
 
     def __init__(
@@ -142,6 +144,8 @@ class Pipeline:
             self._take_charge(loops[-1], maker)
         if self.plan.checks_drafter and not self.plan.substitute:
             self._check_drafter()
+        if self.is_driver and self.timings and self.method.name != "none":
+            self.gain = self.driver.gain = Gain(self.timings)
         return self
 
     def _check_drafter(self) -> None:

@@ -35,6 +35,7 @@ def make_report(pipeline: Pipeline, sampling: dict[str, Any]) -> dict[str, Any]:
     return {
         "version": REPORT_VERSION,
         **pipeline.totals.figures(len(plan.split)),
+        "measured_speedup": pipeline.gain.speedup if pipeline.gain else None,
         "load_seconds": pipeline.load_seconds,
         "lossless": method.lossless,
         **deepcopy(method.figures),

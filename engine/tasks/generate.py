@@ -15,6 +15,7 @@ from spd.engine.jobs.reader import JobFile
 from spd.engine.requests import params
 from spd.engine.requests.prompts import Style
 from spd.engine.requests.text import read_text
+from spd.engine.runtime.advice import LEAST_DRAFTS, advice
 from spd.engine.runtime.pipeline import Pipeline
 from spd.engine.runtime.report import make_report
 from spd.stages.errors import InputError
@@ -22,7 +23,7 @@ from spd.stages.errors import InputError
 log = logging.getLogger(__name__)
 
 SOME_LINES_FAILED = 3
-VERIFIED_DRAFTS, LEAST_ACCEPTANCE = 50, 0.3
+LEAST_ACCEPTANCE = 0.3
 
 
 def generate(config: Config) -> int:
@@ -71,12 +72,10 @@ def generate(config: Config) -> int:
 def conclude(config: Config, pipeline: Pipeline, sampling: dict[str, Any]) -> None:
     report = make_report(pipeline, sampling)
     log.info("%s", summary(report, pipeline.totals.first_tokens))
-    if (
-        pipeline.method.needs.models
-        and report["drafted"] >= VERIFIED_DRAFTS
-        and report["acceptance"] < LEAST_ACCEPTANCE
-    ):
-        log.warning("So few drafts pass that the draft model probably costs time. Try speculation=auto without it.")
+    if pipeline.method.needs.models and report["drafted"] >= LEAST_DRAFTS and report["acceptance"] < LEAST_ACCEPTANCE:
+        log.warning("So few drafts pass that the draft model probably costs time. Try speculation=lookup.")
+    elif pipeline.gain and (remedy := advice(report, pipeline.method, pipeline.gain.running)):
+        log.info("%s", remedy)
     if pipeline.breakdown:
         report["microseconds_per_tick"] = pipeline.breakdown
     save_report(config, report)

@@ -14,7 +14,8 @@ class Merged(Drafter):
     def __init__(self, *parts: Drafter, judge: Drafter | None = None) -> None:
         """`judge` is a part that weighs the others' `head_guesses` itself. Its guesses are then the only ones."""
         self.parts, self.ranked = parts, max(part.ranked for part in parts)
-        self.taps, self.learner, self.extra_rows = (_only(parts, name) for name in ("taps", "learner", "extra_rows"))
+        shared = "taps", "learner", "extra_rows", "recall"
+        self.taps, self.learner, self.extra_rows, self.recall = (_only(parts, name) for name in shared)
         if judge or len(parts) == 1:  # A wide tick asks for guesses dozens of times, so it does not come through here.
             self.guesses = (judge or parts[0]).guesses  # type: ignore[method-assign]
 

@@ -1,9 +1,10 @@
 """Turns a drafter's hidden states into its likeliest tokens, under the target's own filters and noise."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -16,6 +17,15 @@ from spd.stages.backends.row_runner import RowRunner
 from spd.stages.backends.sampler import LINE, SamplingRow, Settings
 
 
+class Correction(Protocol):
+    """Corrects the logits of each position in a block by the best guess for the position before."""
+
+    length: int  # A block has this many picks in a row. Its first one's probe is the token before the block.
+
+    def step(self, hidden: Tensor, previous: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Takes one position of each block. Returns what to add to its logits, and a state for the next step."""
+
+
 class GuessRanker:
     def __init__(
         self,
@@ -26,6 +36,7 @@ class GuessRanker:
         count: int,
         most_rows: int,
         ratio_rule: bool = False,
+        correction: Correction | None = None,
     ) -> None:
         """`lm_head` maps hidden states and the picks' probes to logits, whose columns stand for `token_ids`.
 
@@ -34,7 +45,7 @@ class GuessRanker:
         self._backend, self._kernels = backend, backend.sampler
         self.lm_head, self._token_ids = lm_head, token_ids
         self.count = min(count, len(token_ids))
-        self._ratio_rule = ratio_rule
+        self._ratio_rule, self._correction = ratio_rule, correction
         # Under the ratio rule, the distributions that the last call sampled from: [picks, token ids]. They outlive the
         # call, so those calls have no graph.
         self.distributions: Tensor | None = None
@@ -68,4 +79,14 @@ class GuessRanker:
         logits = self.lm_head(hidden, settings.probes).to(self._backend.precise_dtype)
         if noisy and self._ratio_rule:
             self.distributions = self._kernels.filtered(logits, settings).softmax(1)
-        return self._kernels.rank(logits, settings, self._token_ids, self.count, noisy)
+        if not (correction := self._correction):
+            return self._kernels.rank(logits, settings, self._token_ids, self.count, noisy)
+        results = logits.new_empty(2, len(logits), self.count, dtype=torch.float64)
+        previous, state = settings.probes[:: correction.length], None
+        for depth in range(min(correction.length, len(logits))):  # A graph's padding may end in part of a block.
+            rows = slice(depth, None, correction.length)
+            own = Settings(settings.table[rows].contiguous(), settings.rows and settings.rows[rows])
+            bias, state = correction.step(hidden[rows].contiguous(), previous[: len(own.table)].contiguous(), state)
+            results[:, rows] = ranked = self._kernels.rank(logits[rows] + bias, own, self._token_ids, self.count, noisy)
+            previous = ranked[0, :, 0].long()
+        return results

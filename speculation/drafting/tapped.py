@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from spd.speculation.drafter import Drafter, Wanted
-from spd.speculation.drafting.ranking import GuessRanker
+from spd.speculation.drafting.ranking import Correction, GuessRanker
 from spd.speculation.method import DriverContext
 from spd.speculation.sampling.ratio import Proposal
 from spd.speculation.sampling.readback import Readback
@@ -39,7 +39,14 @@ def by_tree(trees: Sequence[Tree], wanted: Wanted) -> dict[Tree, list[Node]]:
 class TappedDrafter(Drafter):
     taps: Taps
 
-    def __init__(self, head: TappedHead, context: DriverContext, candidates: int, ratio_rule: bool = False) -> None:
+    def __init__(
+        self,
+        head: TappedHead,
+        context: DriverContext,
+        candidates: int,
+        ratio_rule: bool = False,
+        correction: Correction | None = None,
+    ) -> None:
         target, size = context.target, context.size
         self.taps = Taps(head.features)
         self._runner, self._token_ids, self._vocab_size = head.runner, head.token_ids, target.spec.vocab_size
@@ -50,7 +57,7 @@ class TappedDrafter(Drafter):
         self._signature = object()  # The key of those marks.
         source, in_flight = head.runner.buffers.output, (size.states - 1) * size.lookahead
         self.ranker = GuessRanker(
-            target.backend, source, head.logits, head.token_ids, candidates, in_flight, ratio_rule
+            target.backend, source, head.logits, head.token_ids, candidates, in_flight, ratio_rule, correction
         )
 
     def idle_pass(self, rows: int) -> None:

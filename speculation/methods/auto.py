@@ -4,7 +4,10 @@ import logging
 from dataclasses import replace
 
 from spd.speculation.drafter import MOST_GUESSES
+from spd.speculation.drafting.published import config_of
 from spd.speculation.method import Method, MethodSetup, Offer
+from spd.speculation.methods.dflash import method as dflash
+from spd.speculation.methods.dflash.checkpoint import is_dflash
 from spd.speculation.methods.draft import method as draft
 from spd.speculation.methods.draft.siblings import sibling_of
 from spd.speculation.methods.eagle import method as eagle
@@ -56,13 +59,15 @@ def _with_head(setup: MethodSetup) -> Method | None:
 
         return lookup.with_lookup(learning(setup))
     _refuse(setup, ("learn_share",), "speculation.learn=", "name a folder to learn in")
-    names_eagle = settings.head is not None and is_eagle(settings.head)
-    if head := None if names_eagle else spd.find_head(setup):
+    raw = config_of(settings.head)[1] if settings.head else {}
+    published = dflash if is_dflash(raw) else eagle if is_eagle(raw) else None
+    if head := None if published else spd.find_head(setup):
         if ratio:  # That rule needs the distribution that a draft was sampled from, and a lookup has none.
             return spd.with_head("spd", head, setup)
         return lookup.with_lookup(spd.with_head("auto", head, setup, MOST_GUESSES))
-    if not ratio and (names_eagle or mtp.has_mtp(setup)):
-        return (eagle if names_eagle else mtp).from_settings(setup)
+    if not ratio and (published or mtp.has_mtp(setup)):
+        method: Method = (published or mtp).from_settings(setup)
+        return method
     return None
 
 

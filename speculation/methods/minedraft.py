@@ -8,15 +8,27 @@ from spd.speculation.policy.schedules import in_rounds
 from spd.speculation.registry import count_setting
 from spd.stages.errors import InputError
 
-reads = ("model", "rule", "draft_quantization", "extra")
+reads = ("model", "rule", "draft_quantization", "extra", "groups")
+
+WIDEST = 8  # The upper limit on the width when it is tuned.
 
 
 def from_settings(setup: MethodSetup) -> Method:
-    extra = count_setting(setup.settings, "extra", default=0)
-    if extra and setup.settings.rule == "ratio":
+    settings = setup.settings
+    extra = count_setting(settings, "extra", default=0)
+    if extra and settings.rule == "ratio":
         raise InputError(
             "speculation.extra trims drafts by their own probabilities, which would bias speculation.rule=ratio. "
             "Leave one of them out."
         )
-    method = replace(in_rounds(setup, WIDTH), groups=setup.stages + 1, extra=extra, reported={"extra": extra})
+    # Under the ratio rule, the text would depend on a width that follows measured times.
+    tuned = settings.width is None and settings.rule != "ratio"
+    method = replace(
+        in_rounds(setup, WIDEST if tuned else WIDTH),
+        tuned=tuned,
+        groups=count_setting(settings, "groups", default=setup.stages + 1, least=1),
+        tunes_groups=settings.groups is None,
+        extra=extra,
+        reported={"extra": extra, "groups": settings.groups or "tuned"},
+    )
     return with_draft(method, find_draft(setup), setup.device)

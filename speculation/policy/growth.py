@@ -54,6 +54,8 @@ class Growth:
         return drafts
 
     def _guesses(self, tree: Tree, node: Node) -> list[Guess]:
+        if recall := self.drafter.recall:
+            recall(tree, node)
         if constraint := tree.sampler.constraint:
             return legal_guesses(self.drafter, tree, node, constraint)
         return self.drafter.guesses(tree, node)

@@ -9,6 +9,7 @@ from spd.speculation.policy.budget import UNTIMED, BackOff, Effort, RowCosts
 from spd.speculation.policy.groups import Groups
 from spd.speculation.policy.growth import Growth
 from spd.speculation.policy.resting import Resting
+from spd.speculation.policy.rounds import RoundPlanner
 from spd.speculation.policy.timings import Timings, slope
 from spd.speculation.rules import Rule
 from spd.speculation.sampling.readback import Readback
@@ -34,11 +35,12 @@ class Policy:
         self.listener = self.drafter  # It gets the taps and the verified tokens. While drafting is paused, nobody does.
         self.drafts = method.name != "none"  # Whether sequences need KV cache blocks beyond their committed tokens.
         self._method, self.spec = method, spec
-        self._groups = Groups(method.groups, stages, max_rows // method.width) if method.groups else None
+        self._groups = Groups(method.groups, method.width, stages, max_rows) if method.groups else None
+        self._planner: RoundPlanner | None = None
         siblings = method.siblings and not rule.judges_rounds
         self._growth = Growth(self.drafter, method.width + method.extra, siblings)
         self._effort, self._passes = Effort.HEAD, 0
-        self._price(RowCosts(UNTIMED, spec, max_rows) if method.tuned and self.drafts else None)
+        self._price(RowCosts(UNTIMED, spec, max_rows) if method.tuned and self.drafts and not self._groups else None)
 
     @classmethod
     def of(cls, method: Method, context: DriverContext, max_rows: int) -> "Policy":
@@ -48,6 +50,10 @@ class Policy:
     def tune(self, timings: Timings) -> None:
         """Makes the choices that a tuned width leaves to the times measured after loading."""
         method, rows = self._method, self._method.typical_rows
+        if self._groups and (method.tuned or method.tunes_groups):
+            widths = range(1 if method.tuned else method.width, min(method.width, self.max_rows) + 1)
+            groups = range(1 if method.tunes_groups else method.groups, method.groups + 1)
+            self._planner = RoundPlanner(timings, widths, groups, self.max_rows)
         if not self._costs:
             return
         if ticks := method.ticks_by_passes:
@@ -65,6 +71,8 @@ class Policy:
     def pick(self, ready: list[Tree], running: int) -> list[Tree]:
         """Chooses the trees that send their root in this packet. `ready` has those with an unsent one, oldest first."""
         if self._groups:
+            if self._planner:
+                self._groups.width, self._groups.count = self._planner.plan(running)
             return self._groups.pick(ready, running)
         if self._back_off:
             self._effort = self._back_off.effort(running)
@@ -76,7 +84,7 @@ class Policy:
 
     def rows_for(self, roots: int) -> int:
         """Returns how many rows to reserve for `roots` picked trees. Prefill chunks get the rest of the packet."""
-        return roots * self._method.width if self._groups else roots
+        return roots * self._groups.width if self._groups else roots
 
     def grow(self, running: Sequence[Tree], picked: Sequence[Tree], rows: int) -> list[tuple[Tree, Node]]:
         """Adds drafts to the trees, for a packet that already has `rows` rows. Returns them, parents first.
@@ -88,7 +96,9 @@ class Policy:
             return []
         choose, passes = self._growth.choose, self._method.passes if self._effort is Effort.HEAD else 0
         if self._groups:
-            trees, free = picked, range(rows, rows + (self._method.width - 1) * len(picked))
+            trees, free = self._shortened(picked), range(rows, rows + (self._groups.width - 1) * len(picked))
+            if not trees:
+                return []
         else:
             sent, free = set(picked), range(rows, self.max_rows)
             trees = [tree for tree in running if tree.decoding and (tree.root.row or tree in sent)]
@@ -117,13 +127,15 @@ class Policy:
                 tree.finished.clear()
         elif self.drafts_beside:
             self._evaluate(running, self._unevaluated([tree for tree in running if tree.root.row]), readback)
-        elif self._groups and (waiting := self._groups.take_ahead()):
+        elif self._groups and (waiting := self._shortened(self._groups.take_ahead())):
             self._evaluate(running, [(tree, tree.root) for tree in waiting], readback)
         elif self.drafter.taps:
             self._evaluate(running, [], readback)
 
-    def record(self, rows: int, tokens: int, accepted: int) -> None:
-        """Records one decoding tick: the rows sent, the tokens committed, and how many of those were drafts."""
+    def record(self, rows: int, tokens: int, drafted: int, accepted: int) -> None:
+        """Records one decoding tick: the rows sent, the tokens committed, and how many had drafts, and right ones."""
+        if self._planner and tokens:
+            self._planner.record(drafted, accepted)
         if self._costs and self._back_off:
             self._costs.record(min(rows, self.max_rows), self._passes, tokens)
             self._back_off.record(tokens, accepted)
@@ -146,6 +158,15 @@ class Policy:
         # Whether `beside` guesses after the nodes in flight, and so can skip work if it knows which were rejected.
         self.drafts_beside = self._method.name != "none" and not self._groups and not self._method.passes
 
+    def _shortened(self, group: Sequence[Tree]) -> Sequence[Tree]:
+        """Holds a group's drafts to the width that was chosen. Returns the trees that get any."""
+        if not (self._groups and self._method.tuned):
+            return group
+        for tree in group:
+            deepest = tree.root.position + self._groups.width - 1 + self._method.extra
+            tree.last_position = min(tree.last_position, deepest)
+        return group if self._groups.width > 1 else []
+
     def _repays(self, wanted: Wanted, rows: int) -> bool:
         if not (self._costs and self._costs.pass_time):
             return True
@@ -160,11 +181,11 @@ class Policy:
     def _unevaluated(self, trees: Sequence[Tree]) -> list[tuple[Tree, Node]]:
         """Returns the nodes that the drafter has not yet guessed after. With a tuned width, it skips unlikely nodes."""
         least = self._costs.least_price if self._costs else 0.0
-        wanted = []
+        wanted, by_block = [], self.drafter.recall is not None  # A block after the root answers for the drafts too.
         for tree in trees:
             nodes = [tree.root]
             for node in nodes:  # The list grows by each node's children.
-                if node.children:
+                if node.children and not by_block:
                     nodes += node.children.values()
                 if node.head_guesses is not None or node.position >= tree.last_position:
                     continue

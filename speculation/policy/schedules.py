@@ -46,6 +46,16 @@ def level_by_level(name: str, setup: MethodSetup) -> Method:
     return replace(method, ticks_by_passes=ticks, deepens=bool(ticks))
 
 
+def block_by_block(name: str, setup: MethodSetup) -> Method:
+    """As `in_flight`, for a drafter whose one pass answers for several levels."""
+    method = in_flight(name, setup, passes=1)
+    if method.passes > 1:
+        raise InputError(f"speculation={name} drafts a whole block in one pass. Use speculation.passes=0 or 1.")
+    # Beside the stages, the block after a corrected token comes one tick later.
+    ticks = {passes: setup.stages + 2.0 - passes for passes in range(setup.stages == 1, 2)}
+    return replace(method, ticks_by_passes=ticks if setup.settings.passes is None else {})
+
+
 def ticks_per_miss(stages: int, passes: int) -> float:
     """Returns the expected ticks from one wrong draft to the next, when each pass adds a draft to a chain.
 

@@ -47,8 +47,11 @@ class Timings:
         """Returns the seconds from token to token of each of so many requests, under plain decoding."""
         packets = min(requests, len(self.stages))
         rows = ceil(requests / packets)
-        crossing = sum(at(curve, rows) for curve in [*self.stages, self.lm_head])
-        return max(crossing, packets * self.tick(rows))
+        return max(self.crossing(rows), packets * self.tick(rows))
+
+    def crossing(self, rows: int) -> float:
+        """Returns the seconds that a packet takes through an idle pipeline."""
+        return sum(at(curve, rows) for curve in [*self.stages, self.lm_head])
 
     def tick_with_head(self, rows: int, passes: int) -> float:
         """Returns the seconds of a tick of a growing tree. With 0 passes, the head runs once beside the stages."""

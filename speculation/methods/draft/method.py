@@ -96,12 +96,13 @@ def _require_same_tokens(setup: MethodSetup, source: Source) -> None:
 
 def with_draft(method: Method, draft: Draft, device: str) -> Method:
     length = method.widest - 1
+    usual = WIDTH - 1 + method.extra if method.tuned else length
     # On a GPU, time follows the passes over the weights, and each draft takes one. On a CPU it follows the rows. The
     # target runs as many rows as the draft model, so there the relative cost does not depend on the width.
-    cost = (length if device == "cuda" else 1.5) * draft.pass_cost
+    cost = (usual if device == "cuda" else 1.5) * draft.pass_cost
     return replace(
         method,
-        needs=Needs(models=[draft.spec], parameters_per_tick=int(cost), serial_passes=length),
+        needs=Needs(models=[draft.spec], parameters_per_tick=int(cost), serial_passes=usual),
         make_drafter=lambda context: ModelDrafter(draft.load(context), context, length, method.rule == "ratio"),
         reported=draft.reported | method.reported,
     )

@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 from functools import partial
-from math import ceil
 
-from spd.speculation.method import Method, MethodSetup, Needs
+from spd.speculation.method import Method, MethodSetup
 from spd.speculation.methods.eagle.checkpoint import read_eagle
 from spd.speculation.methods.eagle.network import EagleNetwork
 from spd.speculation.methods.eagle.stepping import stepping
@@ -17,12 +16,5 @@ def from_settings(setup: MethodSetup) -> Method:
     if not setup.settings.head:
         raise InputError("speculation=eagle needs speculation.head=, the folder or hub id of an EAGLE-3 drafter.")
     stored = read_eagle(setup.settings.head, setup.source, setup.spec)
-    own, target = stored.spec, setup.spec
-    needs = Needs(
-        taps=sorted(set(stored.taps)),
-        stored_parameters=stored.parameters,
-        cached_layers=ceil(sum(mixer.token_bytes(1) for mixer in own.mixers) / target.attention.token_bytes(1)),
-        unproven=f"The drafter {stored.origin}",
-    )
-    method = stepping("eagle", setup, partial(EagleNetwork, stored), needs, stored.parameters)
+    method = stepping("eagle", setup, partial(EagleNetwork, stored), stored.needs(setup.spec), stored.parameters)
     return replace(method, reported={"head": stored.origin})

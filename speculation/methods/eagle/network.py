@@ -6,7 +6,6 @@ from torch import Tensor
 from spd.speculation.methods.eagle.checkpoint import EagleCheckpoint
 from spd.speculation.methods.eagle.head import StepNetwork
 from spd.stages.backends.interface import AttentionLayer, View
-from spd.stages.errors import InputError
 from spd.stages.layers.dense import Attention, Mlp
 from spd.stages.loading.loader import LoadedModel, Loader
 from spd.stages.mixers import AttentionSpec
@@ -18,13 +17,10 @@ class EagleNetwork(StepNetwork):
         self._stored, weights = stored, stored.weights
         load = Loader(target.backend, spec, weights)
         hidden, tapped, taps = spec.hidden_size, target.spec.hidden_size, len(stored.taps)
-        # The pipeline sends each depth once, in ascending order.
-        self._order = target.backend.upload([sorted(set(stored.taps)).index(tap) for tap in stored.taps])
+        self._order, self._embedding = stored.tap_order(target), stored.embedding(load, target)
         self._tap_norms = [load.norm(f"fc_norm.{index}", tapped) for index in range(taps * stored.fc_norm)]
         input_norm = load.norm("input_norm", taps * tapped) if stored.norm_before_fc else None
         self._fc = load.linear({"fc": hidden}, taps * tapped, input_norm, bias="fc.bias" in weights.names)
-        has_embedding = "embed_tokens.weight" in weights.names
-        self._embedding = load.linear({"embed_tokens": spec.vocab_size}, hidden) if has_embedding else target.embedding
 
         first, *others = map(load.under, stored.layer_names)
         self._token_norm, self._state_norm = (first.norm(name, hidden) for name in ("input_layernorm", "hidden_norm"))
@@ -40,17 +36,8 @@ class EagleNetwork(StepNetwork):
         self.cached = [self._attention, *(attention.layer for attention, _ in self._others)]
 
         self._norm = load.norm("norm", hidden)
-        token_ids = _token_ids(stored)
-        self.token_ids = token_ids.to(target.backend.device)
-        if "lm_head.weight" in weights.names or hidden != tapped:
-            self.lm_head = load.linear({"lm_head": len(token_ids)}, hidden, self._norm)
-        else:
-            rows = map(target.lm_head.rows, self.token_ids.split(256))
-            self.lm_head = target.backend.linear(rows, len(token_ids), hidden, norm=self._norm)
-        for name in weights.names:
-            if name in ("d2t", "t2d") or name.startswith("verifier_"):  # `speculators` keeps those for training.
-                weights.waive(name)
-        weights.require_all_read("")
+        self.lm_head, self.token_ids = stored.lm_head(load, target, self._norm)
+        stored.require_all_read()
 
     def state_of_taps(self, taps: Tensor) -> Tensor:
         taps = taps[:, self._order]
@@ -69,15 +56,3 @@ class EagleNetwork(StepNetwork):
         for attention, mlp in self._others:
             x = mlp(attention(x, view))
         return x
-
-
-def _token_ids(stored: EagleCheckpoint) -> Tensor:
-    """`d2t` holds offsets: the target's id is the draft id plus its entry."""
-    size, weights = stored.draft_vocab_size, stored.weights
-    token_ids = torch.arange(size)
-    if "d2t" in weights.names or size != stored.spec.vocab_size:
-        weights.claim("d2t", (size,))
-        token_ids += weights.read("d2t", slice(None)).long()
-    if not 0 <= token_ids.min() <= token_ids.max() < stored.spec.vocab_size:
-        raise InputError(f"d2t in {stored.origin} leads outside the vocabulary. Use a drafter for this model.")
-    return token_ids

@@ -8,27 +8,36 @@ the anchor.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from spd.speculation.drafter import Drafter, Wanted
+from spd.speculation.drafter import MOST_GUESSES, Drafter, Wanted
+from spd.speculation.drafting.blocks import Blocks
 from spd.speculation.drafting.ranking import GuessRanker
 from spd.speculation.method import DriverContext
 from spd.speculation.methods.flexdraft.checkpoint import FlexConfig, tuned_attention
 from spd.speculation.sampling.choosing import Pick
 from spd.speculation.sampling.readback import Readback
 from spd.speculation.training.corpus import FEATURE_EPS
-from spd.speculation.tree import Tree, as_guesses
+from spd.speculation.tree import Guess, Node, Tree
 from spd.stages.backends.interface import Shapes, View
 from spd.stages.backends.runner import Runner
 from spd.stages.execution.extra_rows import ExtraRows, PairedView
 from spd.stages.loading.loader import Loader
 from spd.stages.loading.weights import MemoryWeights
 from spd.stages.packet import Ints, Packet, PacketBuilder, as_array
+
+
+class Rounds(NamedTuple):
+    """The settings of the paper's decoding. Without them, the drafts grow a tree in flight, in sequential mode."""
+
+    parallel_batch: int
+    confidence: float
 
 
 class FlexDrafter(Drafter):
@@ -38,15 +47,13 @@ class FlexDrafter(Drafter):
         tensors: dict[str, Tensor],
         context: DriverContext,
         length: int,  # the most drafts in a chain
-        *,
-        parallel_batch: int,
-        confidence: float,
         calibrate: bool,
+        rounds: Rounds | None,
     ) -> None:
         target, stage, size = context.target, context.stage, context.size
         assert stage
         backend, hidden = target.backend, target.spec.hidden_size
-        self._block, self._length, self._confidence = config.block, length, confidence
+        self._block, self._length, self._rounds = config.block, length, rounds
         self._stage = stage
         self._embedding = target.embedding
         self._norm = target.final_norm
@@ -64,7 +71,7 @@ class FlexDrafter(Drafter):
         # `_outputs` keeps the mask rows' final hidden states until they are ranked. Row 0 takes a graph's padding. Then
         # comes a group for each tree of a call in sequential mode, and last an area for each tree in parallel mode.
         trees, area = min(size.states - 1, size.max_rows), config.block**2
-        parallel = min(parallel_batch, size.states - 1)
+        parallel = min(rounds.parallel_batch if rounds else 0, size.states - 1)
         start = 1 + trees * config.block
         self._outputs = backend.zeros(1, start + parallel * area, hidden, dtype=backend.activation_dtype)
         self._free_areas = list(range(start, start + parallel * area, area))
@@ -76,8 +83,12 @@ class FlexDrafter(Drafter):
             block = config.block
             self._paired = stage.paired_runner(self._with_stage, lambda n: _shapes(n * block), parallel * block, block)
             self.extra_rows = self._mask_rows
-        self.ranker = GuessRanker(backend, self._outputs, self.logits, self._token_ids, 1, size.max_rows)
-        self._parallel_batch = parallel
+        count = 1 if rounds else MOST_GUESSES
+        self.ranker = GuessRanker(backend, self._outputs, self.logits, self._token_ids, count, size.max_rows)
+        self._parallel_batch, self._most_groups = parallel, trees
+        self._blocks = Blocks()
+        self.recall = None if rounds else self._blocks.recall
+        self._spare_roots: dict[Tree, tuple[Node, int]] = {}  # Each root that was sent in a spare slot, with it.
 
     def _mask_rows(self, verified: Wanted, running: int) -> ExtraRows | None:
         """In parallel mode, returns a group for each verified node, since any of them may be the last one accepted."""
@@ -86,15 +97,15 @@ class FlexDrafter(Drafter):
         groups = []
         for tree, node in verified:
             if node is tree.root:
-                self.release(tree)
+                self._free_area(tree)
                 self._areas[tree] = self._free_areas.pop(), range(0)
             self._areas[tree] = self._areas[tree][0], range(tree.root.position, node.position + 1)
             groups.append((tree, node.position, self._place(tree, node.position)))
         return ExtraRows(self._paired, *self._groups(groups))
 
     def evaluate(self, trees: Sequence[Tree], wanted: Wanted, readback: Readback) -> None:
-        """Drafts a chain below each wanted root. A group's first row stands for the bonus token."""
-        roots = [tree for tree, node in wanted if node is tree.root]
+        """Drafts a block after each wanted root. A group's first row stands for the bonus token."""
+        roots = [tree for tree, node in wanted if node is tree.root][: self._most_groups]
         picks, sequential = list[Pick](), list[tuple[Tree, int, int]]()
         for tree in roots:
             anchor = tree.root.position - 1
@@ -104,7 +115,7 @@ class FlexDrafter(Drafter):
                 place = 1 + len(sequential) * self._block
                 sequential.append((tree, anchor, place))
             picks += [(tree.sampler, anchor + 2 + i, place + 1 + i, tree.root.token) for i in range(self._length)]
-            self.release(tree)
+            self._free_area(tree)
         if picks and sequential:
             self._runner.run(*self._groups(sequential))
         if picks:
@@ -117,11 +128,28 @@ class FlexDrafter(Drafter):
             x = self._outer(F.silu(self._inner(calibrator_input(self._embedding.rows(bonus_tokens), hidden))), x)
         return self._lm_head(x)
 
+    def learn(self, tree: Tree, token: int, best: list[Guess]) -> None:
+        """The move that takes a committed sibling home reaches this stage only ticks later. Mask rows need it now."""
+        if self._rounds:
+            return
+        root, slot = self._spare_roots.pop(tree, (None, 0))
+        if root is tree.root:  # Its row has just run here, and no later packet has.
+            self._stage.cache.move(np.array([[slot, tree.table.home(root.position)]], np.int32))
+        if (child := tree.root.children.get(token)) and child.spare:
+            self._spare_roots[tree] = child, child.spare
+        self._blocks.commit(tree, token)
+
     def idle_pass(self, rows: int) -> None:
-        self._runner.idle(rows)
-        self.ranker.idle(self._outputs, rows)
+        """A group takes the same time whatever the tree's width."""
+        self._runner.idle(self._block)
+        self.ranker.idle(self._outputs, self._length)
 
     def release(self, tree: Tree) -> None:
+        self._free_area(tree)
+        self._blocks.release(tree)
+        self._spare_roots.pop(tree, None)
+
+    def _free_area(self, tree: Tree) -> None:
         if tree in self._areas:
             self._free_areas.append(self._areas.pop(tree)[0])
 
@@ -163,15 +191,22 @@ class FlexDrafter(Drafter):
         return levels
 
     def _receive(self, trees: Sequence[Tree], results: NDArray[Any]) -> None:
-        """Cuts each chain where its cumulative probability falls below `confidence`, but keeps at least one draft."""
-        tokens, chances = results[:, : len(trees) * self._length, 0].tolist()
-        drafts = as_guesses(map(int, tokens), chances)
+        guesses = self.ranker.guesses(results, len(trees) * self._length)
         for index, tree in enumerate(trees):
-            end, reach = tree.root, 1.0
-            for draft in drafts[index * self._length : (index + 1) * self._length]:
-                reach *= draft.probability
-                if end is tree.root or reach >= self._confidence:
-                    end = end.extend(draft)
+            block = guesses[index * self._length : (index + 1) * self._length]
+            if self._rounds:
+                _extend(tree.root, [draft for each in block for draft in each], self._rounds.confidence)
+            else:
+                self._blocks.receive(tree, block)
+
+
+def _extend(root: Node, drafts: list[Guess], confidence: float) -> None:
+    """Cuts the chain where its cumulative probability falls below `confidence`, but keeps at least one draft."""
+    end, reach = root, 1.0
+    for draft in drafts:
+        reach *= draft.probability
+        if end is root or reach >= confidence:
+            end = end.extend(draft)
 
 
 def _shapes(rows: int) -> Shapes:
