@@ -128,6 +128,7 @@ def test_methods_with_a_draft_model_and_their_baselines(llama, blurred, compare)
 def test_llama_cpp_runs_the_same_model(tmp_path, compare, scaling):
     pytest.importorskip("llama_cpp", reason="needs the peers extra")
     contenders = ["none", "llama.cpp/threads:1", "llama.cpp/threads:1/flash:0/lookup:3"]
+    contenders.append(f"llama.cpp/threads:1/drafts:2/confidence:0.1/model:{tmp_path}/model")
     results = compare(models.save_model(tmp_path / "model", **scaling), BenchConfig(contenders, rounds=1))["contenders"]
     assert all(results[label]["same_text"] in ("3/4", "4/4") for label in contenders)  # its cache is float16
     sampled = compare(
@@ -192,7 +193,7 @@ def test_a_setting_that_no_contender_reads_is_refused(llama):
 def test_the_hosts_work_is_counted_for_the_driver_and_a_worker(llama, blurred, compare, tmp_path):
     random_head(llama, tmp_path / "head", [0, 1, 2, 3, 5])
     random_flex(llama, tmp_path / "flex")
-    syncs = {"none/stages:1": 1, f"auto/width:4/head:{tmp_path}/head": 1, "minedraft/stages:1/max_batch:4": 1}
+    syncs = {"none/stages:1": 1, f"auto/width:4/head:{tmp_path}/head": 1, "minedraft/stages:1/max_batch:4/groups:2": 1}
     syncs[f"flexdraft/stages:1/head:{tmp_path}/flex"] = 2
     sampling = SamplingParams(max_tokens=21, temperature=0.8, top_p=0.9, presence_penalty=0.5, logprobs=2)
     settings, speculation = BenchConfig(list(syncs), rounds=1, host=True), SpeculationConfig(model=blurred, width=2)

@@ -182,6 +182,7 @@ def test_a_draft_model_writes_a_block_with_no_sync_between_its_tokens(cuda, llam
     settings = [SamplingParams(max_tokens=36, seed=1, **kind) for kind in kinds]
     settings[2].stop_token_ids = [9]
     engine = SMALL | {"draft_model": llama, "width": 5, "rule": rule, "max_rows": 16, "max_batch": 4}
+    engine |= {"groups": 2} if method == "minedraft" else {}
     with local(llama, 1, method, **engine) as llm, counted_ticks() as ticks:
         results = llm.generate([[1], [2, 3], [4]], settings)
     assert all(result.stats["accepted"] == 28 for result in results)

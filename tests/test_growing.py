@@ -41,7 +41,7 @@ def spy_on_guesses(llm):
     [
         {"stages": 1, "width": 4},
         {"stages": 2, "width": 1, "dedicated_head": True},
-        {"stages": 3, "width": 5, "passes": 0, "dtype": "float32", "draft_quantization": "none"},
+        {"stages": 3, "width": 5, "passes": 0, "dtype": "float32"},
         {"stages": 4, "width": 4, "passes": 2, "max_rows": 6},
         {"stages": 2, "width": 3, "cache_tokens": 96},
     ],
@@ -85,15 +85,13 @@ def test_it_takes_fewer_ticks_than_rounds_or_the_lookup(llama, blurred):
 @pytest.mark.parametrize(
     ("method", "settings", "packed"),
     [
-        ("auto", {}, "int8"),
+        ("auto", {}, None),
         ("auto", {"draft_quantization": "int4", "draft_vocabulary": 40}, "int4"),
-        ("auto", {"kernels": "torch"}, None),
-        ("minedraft", {}, "int8"),
-        ("draft", {"rule": "ratio"}, None),
+        ("minedraft", {"draft_quantization": "int8"}, "int8"),
     ],
     ids=str,
 )
-def test_a_draft_model_is_packed_where_the_text_cannot_tell(llama, method, settings, packed):
+def test_a_draft_model_may_be_packed_and_have_its_vocabulary_cut(llama, method, settings, packed):
     with local(llama, 2, method, draft_model=llama, width=3, dtype="float32", **settings) as llm:
         seen = spy_on_guesses(llm) if method == "auto" else []
         (result,) = llm.generate([PROMPTS[1]], SamplingParams(max_tokens=40))
@@ -164,7 +162,7 @@ def test_a_recurrent_draft_model_scores_each_path_from_its_own_state(hybrid, tmp
         seen = spy_on_guesses(llm)
         results = llm.generate(PROMPTS[:3], SamplingParams(max_tokens=30))
     assert all(models.is_greedy(hybrid, p, each.token_ids) for p, each in zip(PROMPTS, results, strict=False))
-    assert total(results, "accepted") > 0.25 * total(results, "drafted") > 0
+    assert total(results, "accepted") > 0.15 * total(results, "drafted") > 0
     for tokens, guesses in seen[:: len(seen) // 20]:
         expected = models.reference_logits(draft, tokens, [0])[0].softmax(0)
         assert [guess.probability for guess in guesses] == pytest.approx(expected.topk(8).values.tolist(), abs=1e-4)

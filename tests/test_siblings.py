@@ -95,6 +95,14 @@ def test_it_is_taken_unless_it_is_declined(hub, llama, caplog):
     assert caplog.text.count(SMALL) == 1 and "speculation.model=none declines it" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("settings", "packed"), [({}, "int8"), ({"kernels": "torch"}, None), ({"draft_quantization": "none"}, None)]
+)
+def test_it_is_packed_where_that_is_faster(hub, settings, packed):
+    with local(LARGE, 2, "auto", dtype="float32", **settings) as llm:
+        assert llm.report()["settings"]["speculation"]["draft_quantization"] == packed
+
+
 @pytest.mark.parametrize("fault", ["gated", "no weights", "cut short", "slow"])
 def test_the_job_runs_on_the_lookup_and_says_why(hub, llama, monkeypatch, caplog, fault):
     weights = hub[SMALL] / "model.safetensors"

@@ -112,7 +112,7 @@ def test_the_time_of_a_row_decides_the_width(llama, monkeypatch):
         with local(llama, 2, "lookup", max_batch=1) as llm:
             results = llm.generate([[1, 2, 3]] * 2, SamplingParams(max_tokens=60))
         accepted.append(sum(result.stats["accepted"] for result in results))
-    assert accepted[0] > accepted[1] > 10 and accepted[2] == 0
+    assert accepted[0] > accepted[1] > 2 * accepted[2] > 0  # One row is free in a tick that has no other.
 
 
 def test_a_tick_is_as_long_as_its_slowest_rank():

@@ -43,7 +43,7 @@ def test_a_trace_of_three_ranks(chatty, tmp_path, transport):
 @pytest.mark.parametrize("method", ["draft", "minedraft", "flexdraft"])
 def test_a_job_goes_on_under_another_lossless_method_and_is_traced(llama, blurred, tmp_path, method):
     random_flex(llama, tmp_path / "flex")
-    own = {"head": str(tmp_path / "flex")} if method == "flexdraft" else {"model": blurred}
+    own = {"head": str(tmp_path / "flex"), "width": 4} if method == "flexdraft" else {"model": blurred}
     lines = [{"id": index, "prompt_token_ids": [index]} for index in range(6)]
     sampling = SamplingParams(max_tokens=12, temperature=1.0, seed=2)
     config = Config(model=llama, device="cpu", threads=1, sampling=sampling, speculation=SpeculationConfig("none"))

@@ -8,7 +8,6 @@ from spd.speculation.drafter import Drafter
 from spd.speculation.method import Method, MethodSetup
 from spd.speculation.methods.draft import method as draft
 from spd.speculation.methods.lookup.matches import TextIndex, ending_of, longest
-from spd.speculation.policy.schedules import in_rounds
 from spd.speculation.rules import Arbiter, Round
 from spd.speculation.sampling.sampler import digest
 from spd.speculation.tree import Guess, Node, Tree
@@ -49,5 +48,4 @@ def lock_step(setup: MethodSetup) -> Method:
 
 def random_arbitration(keep: float, setup: MethodSetup) -> Method:
     """CoSpec's baseline: it keeps each mismatch with the same probability."""
-    method = draft.with_draft(in_rounds(setup, draft.WIDTH), draft.find_draft(setup, shapes_text=True), setup.device)
-    return replace(method, make_arbiter=lambda _: Coin(keep), lossy={"keep": keep})
+    return replace(draft.from_settings(setup), make_arbiter=lambda _: Coin(keep), lossy={"keep": keep})

@@ -13,8 +13,9 @@ import torch
 from spd.configs.schema import Config, SpeculationConfig
 from spd.engine.bench.baselines import chain, lock_step, random_arbitration
 from spd.engine.bench.gguf_file import GGUF_KINDS, suits_gguf
+from spd.engine.bench.llama_cpp_peer import llama_cpp_engine
 from spd.engine.bench.outcome import Engine, Outcome
-from spd.engine.bench.peers import Transformers, llama_cpp_engine
+from spd.engine.bench.transformers_peer import Transformers
 from spd.engine.core.totals import Totals
 from spd.engine.requests.request import Request
 from spd.engine.runtime.pipeline import Pipeline
@@ -33,7 +34,7 @@ SHARED = ("stages", "dedicated_head", "max_batch", "threads", "target", "prefix"
 OPTIONS = {name: (*SHARED, *keys) for name, keys in READS.items()}
 OPTIONS["random"] += ("keep",)
 OPTIONS["transformers"] = ("dtype", "threads", "lookup", "max_batch")
-OPTIONS["llama.cpp"] = ("dtype", "threads", "lookup", "flash", "quantization")
+OPTIONS["llama.cpp"] = ("dtype", "threads", "lookup", "flash", "quantization", "model", "drafts", "confidence")
 KINDS: dict[str, type] = dict.fromkeys(("dtype", "target", "model", "head", "rule"), str)
 KINDS |= dict.fromkeys(("quantization", "draft_quantization"), str)
 KINDS |= dict.fromkeys(("keep", "confidence", "threshold"), float)  # the others are whole numbers

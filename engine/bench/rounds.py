@@ -24,8 +24,7 @@ def interleaves(config: Config, contenders: list[Contender], spec: ModelSpec) ->
         raise InputError("On GPUs, bench.interleave needs cache.tokens, or the first contender would take all memory.")
     if config.bench.interleave is not None:
         return config.bench.interleave
-    parameters = sum(map(spec.layer_parameters, range(spec.num_layers))) + 2 * spec.embedding_parameters
-    return on_cpu and len(contenders) * parameters * BYTES_PER_PARAMETER < free_memory(torch.device("cpu"))
+    return on_cpu and len(contenders) * spec.parameters * BYTES_PER_PARAMETER < free_memory(torch.device("cpu"))
 
 
 def run_together(trials: list[Trial]) -> dict[str, dict[str, list[Outcome]]]:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from functools import partial
+from math import inf
 from statistics import median
 
 import torch
@@ -19,7 +20,8 @@ from spd.stages.block_table import BlockTable
 from spd.stages.packet import PacketBuilder
 
 ROUNDS = 5
-ENOUGH_SECONDS = 0.3  # no further round of a curve starts after this long
+# After each number of rounds, no further one starts once a curve has taken this long. A median needs three.
+ENOUGH_SECONDS = (inf, 3.0, 6.0, 0.3, 0.3, 0.0)
 
 
 @torch.inference_mode()
@@ -44,7 +46,7 @@ def _curve(backend: Backend, most_rows: int, work: Callable[[int], object]) -> C
     seconds(1)  # The first call may allocate memory, or read pages for the first time.
     counts = [min(rows, most_rows) for rows in MEASURED_ROWS]
     rounds, start = list[list[float]](), time.perf_counter()
-    while len(rounds) < ROUNDS and (not rounds or time.perf_counter() - start < ENOUGH_SECONDS):
+    while time.perf_counter() - start < ENOUGH_SECONDS[len(rounds)]:
         rounds.append([seconds(rows) for rows in counts])
     return [median(times) for times in zip(*rounds, strict=True)]
 

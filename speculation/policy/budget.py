@@ -16,6 +16,9 @@ LEAST_YIELD = 0.15
 RETRY_YIELD = 0.25
 PAUSE_TICKS = 256
 SMOOTHING = 0.05
+HIGHEST_FLOOR = 0.15  # of a row's price. Where every row costs time, the times themselves price it.
+# In a pipeline, the rows beside a corrected token delay it on every stage. This factor on their time was fitted.
+PIPELINE_MARKUP = 1.4
 ASSUMED_ACCEPTANCE = 0.75  # It only weighs a drafter's pass against its measured time.
 
 
@@ -39,13 +42,14 @@ class RowCosts:
         Without it, a row in a flat stretch of the times would look free, although it brings the next step nearer.
         """
         self._costs = [at(relative_times, rows) for rows in range(most_rows + 2)]
-        self.least_price = (at(relative_times, 8) - 1) / 7 if least_price is None else least_price
+        self.least_price = least_price or min(HIGHEST_FLOOR, (at(relative_times, 8) - 1) / 7)
         # Attention is not shared between rows. Its multiply-adds run at about half the speed of a matrix product's.
         weights = sum(spec.layer_parameters(layer, active=True) for layer in range(spec.num_layers))
         products = sum(mixer.products_per_position for mixer in spec.mixers)
         self._per_position = slope(relative_times) * 2 * products / weights
         self.free_rows = sum(cost <= NEARLY_FREE for cost in self._costs[1:])
         self._tokens, self._time = 0.5, 1.0
+        self._markup = 1.0
         self.pass_time = 0.0  # If the policy decides on each pass by itself: a pass's time besides that of its rows.
 
     @classmethod
@@ -54,6 +58,7 @@ class RowCosts:
         times = [timings.tick_with_head(rows, 1 if by_pass else method.passes) for rows in MEASURED_ROWS]
         costs = cls([seconds / times[0] for seconds in times], spec, most_rows)
         costs.pass_time = timings.draft_pass[0] / times[0] if by_pass else 0.0
+        costs._markup = PIPELINE_MARKUP if len(timings.stages) > 1 and not timings.in_turn else 1.0
         return costs
 
     def record(self, rows: int, passes: int, tokens: int) -> None:
@@ -70,7 +75,7 @@ class RowCosts:
     def price(self, rows: int, position: int) -> float:
         """Returns the cost, in tokens, of adding one row at `position` to a packet that already has `rows` rows."""
         cost = self._costs[rows + 1] - self._costs[rows] + self._per_position * position
-        return max(self.least_price, cost * self._tokens / self._time)
+        return max(self.least_price, self._markup * cost * self._tokens / self._time)
 
 
 class BackOff:

@@ -37,12 +37,12 @@ def in_flight(name: str, setup: MethodSetup, passes: int = 0) -> Method:
     )
 
 
-def level_by_level(name: str, setup: MethodSetup) -> Method:
+def level_by_level(name: str, setup: MethodSetup, passes: int = 1) -> Method:
     """As `in_flight`, for a drafter that guesses as well after its own drafts, so that each pass adds a level."""
     # Few stages hold few drafts in flight, so a packet must carry a deeper tree.
-    method = in_flight(name, setup, passes=3 if setup.stages <= 2 else 1)
+    method = in_flight(name, setup, passes=3 if setup.stages <= 2 else passes)
     choices = range(setup.stages == 1, min(MOST_PASSES + 1, method.width)) if setup.settings.passes is None else ()
-    ticks = {passes: ticks_per_miss(setup.stages, passes) for passes in choices}
+    ticks = {count: ticks_per_miss(setup.stages, count) for count in choices}
     return replace(method, ticks_by_passes=ticks, deepens=bool(ticks))
 
 

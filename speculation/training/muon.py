@@ -12,6 +12,13 @@ from torch import Tensor
 # These coefficients define a Newton-Schulz step that pushes every singular value in (0, 1] towards 1.
 QUINTIC = (3.4445, -4.7750, 2.0315)
 ITERATIONS = 4
+LEAST_FAST_SIZE = 1024
+
+
+def fast_products(device: torch.device, size: int) -> torch.autocast:
+    """Multiplies in bfloat16 where that is several times faster: on a GPU, or a CPU that has it, for a wide model."""
+    has_it = device.type == "cuda" or torch.cpu.get_capabilities().get("avx512_bf16", False)
+    return torch.autocast(device.type, torch.bfloat16, enabled=bool(has_it and size >= LEAST_FAST_SIZE))
 
 
 def orthogonalised(x: Tensor) -> Tensor:
@@ -36,6 +43,7 @@ class Muon(torch.optim.Optimizer):
             for weight in group["params"]:
                 average = self.state[weight].setdefault("average", torch.zeros_like(weight))
                 average.lerp_(weight.grad, 1 - group["momentum"])
-                update = orthogonalised(weight.grad.lerp(average, group["momentum"]))
+                with fast_products(weight.device, min(weight.shape)):
+                    update = orthogonalised(weight.grad.lerp(average, group["momentum"]))
                 scale = max(1.0, weight.shape[0] / weight.shape[1]) ** 0.5
                 weight.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-group["lr"] * scale)

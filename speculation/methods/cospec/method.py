@@ -24,7 +24,7 @@ def from_settings(setup: MethodSetup) -> Method:
     threshold = THRESHOLD if settings.threshold is None else float(settings.threshold)
     if isnan(threshold) or threshold > 1:
         raise InputError(f"speculation.threshold must be at most 1, not {settings.threshold}.")
-    draft = find_draft(setup, shapes_text=True)
+    draft = find_draft(setup)
     is_bundled = settings.head == BUNDLED and not Path(BUNDLED, WEIGHTS_FILE).exists()
     stored = load_arbitrator(
         None if is_bundled else settings.head, (setup.source, setup.spec), draft[:2], setup.read_weights

@@ -34,7 +34,7 @@ class Exploring:
     """Makes `speculation=cospec`, with an arbitrator that training replaces as it goes."""
 
     def __init__(self, setup: MethodSetup, default_width: int) -> None:
-        self.draft, self.explorer = find_draft(setup, shapes_text=True), Explorer()
+        self.draft, self.explorer = find_draft(setup), Explorer()
         self._drafting = plain = with_draft(in_rounds(setup, default_width), self.draft, setup.device)
         # The draft model counts four times: as drafter, as arbitrator, and twice for the float32 copy in training.
         needs = replace(plain.needs, models=[self.draft.spec] * 4, scratch_slots=SCRATCH_SLOTS)

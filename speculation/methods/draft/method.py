@@ -61,12 +61,9 @@ def named_draft(setup: MethodSetup) -> str | None:
     return name if name and name.lower() != NONE else None
 
 
-def find_draft(setup: MethodSetup, name: str | None = None, shapes_text: bool = False) -> Draft:
-    """Checks the draft model `name`, or else `speculation.model`.
-
-    It is packed by default, unless the text depends on its drafts.
-    """
-    if not (name := name or named_draft(setup)):
+def find_draft(setup: MethodSetup, sibling: str | None = None) -> Draft:
+    """Checks the `sibling` that spd chose, which is packed by default, or else `speculation.model`."""
+    if not (name := sibling or named_draft(setup)):
         raise InputError(
             f"speculation={setup.settings.method} needs a draft model. Name a smaller model with the same tokenizer, "
             "as in speculation.model=HuggingFaceTB/SmolLM2-135M-Instruct."
@@ -76,8 +73,7 @@ def find_draft(setup: MethodSetup, name: str | None = None, shapes_text: bool = 
     _require_same_tokens(setup, source)
     wanted = setup.settings.draft_quantization
     if wanted is None:
-        packs = setup.kernels in PACKING_KERNELS and not (shapes_text or setup.settings.rule == "ratio")
-        wanted = PACKING if packs and not spec.quantised else NONE
+        wanted = PACKING if sibling and setup.kernels in PACKING_KERNELS else NONE
     elif spec.quantised:
         raise InputError(f"{name} is quantised already ({spec.quantised}). Leave speculation.draft_quantization out.")
     return Draft(source, spec) if wanted == NONE else Draft(source, describe_source(source, wanted), wanted)
@@ -110,7 +106,7 @@ def with_draft(method: Method, draft: Draft, device: str) -> Method:
 
 def growing(name: str, setup: MethodSetup, draft: Draft) -> Method:
     """Returns a method whose draft model guesses in flight."""
-    method, tokens = level_by_level(name, setup), _draft_tokens(setup, draft)
+    method, tokens = level_by_level(name, setup, passes=2), _draft_tokens(setup, draft)
     is_cut = len(tokens) < min(draft.spec.vocab_size, setup.spec.vocab_size)
     needs = Needs(
         models=[draft.spec],

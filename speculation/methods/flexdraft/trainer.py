@@ -12,7 +12,7 @@ from spd.speculation.methods.flexdraft.checkpoint import FLEX, FlexConfig
 from spd.speculation.methods.flexdraft.network import Network, Text
 from spd.speculation.training.corpus import Corpus
 from spd.speculation.training.fitting import TEACHER_TEMPERATURE, Fitting, Schedule, Teacher
-from spd.speculation.training.muon import Muon
+from spd.speculation.training.muon import Muon, fast_products
 from spd.stages.loading.loader import LoadedModel
 
 ANCHOR_SHARE = 4  # Each epoch uses one in this many positions as an anchor, so that a batch spans more texts.
@@ -75,7 +75,7 @@ class FlexTrainer(Fitting):
             before = before.clamp(max=len(features) - 1)
             bonus.append(features[before[:, 1], 0])
             teacher.append(features[before, -1])
-        with torch.autocast("cuda", torch.bfloat16, enabled=self._device.type == "cuda"):
+        with fast_products(self._device, self.network.spec.hidden_size):
             logits = self.network.calibrated(self.network(texts), torch.cat(bonus), strength) @ self._teacher.lm_head.T
         return logits.float(), self._teacher.logits(torch.cat(teacher)), torch.cat(inside)
 
