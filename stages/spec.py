@@ -129,7 +129,7 @@ class ModelSpec:
         others = dict.fromkeys(self.window_layers, windowed) | dict.fromkeys(self.delta_layers, delta) | self.own_mixers
         return [others.get(layer, self.attention) for layer in range(self.num_layers)]
 
-    @property
+    @cached_property
     def is_recurrent(self) -> bool:
         """Whether some layer keeps a state for each request, so that a cached prefix needs a saved copy of it."""
         return any(mixer.is_recurrent for mixer in self.mixers)

@@ -8,6 +8,7 @@ from typing import Any
 from spd.configs.schema import BenchConfig
 from spd.engine.bench.show import aligned
 from spd.engine.bench.tape import Tape
+from spd.engine.runtime.timing import time_host
 from spd.speculation.policy.timings import MEASURED_ROWS, Timings
 
 
@@ -17,7 +18,7 @@ def given_timings(settings: BenchConfig, stages: int, dedicated_head: bool) -> T
     def flat(milliseconds: float | None) -> list[float]:
         return [(milliseconds or 0) / 1e3] * len(MEASURED_ROWS)
 
-    return Timings([flat(settings.stage_ms)] * stages, flat(0), flat(settings.draft_ms), 0.0, dedicated_head)
+    return Timings([flat(settings.stage_ms)] * stages, flat(0), flat(settings.draft_ms), time_host(), dedicated_head)
 
 
 def simulate(tape: Tape, timings: Timings) -> dict[str, Any]:

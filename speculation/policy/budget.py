@@ -1,6 +1,7 @@
 """Decides whether a draft is worth a row in the packet, and whether drafting is worth its time at all."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from enum import IntEnum
 from math import ceil
 
@@ -19,6 +20,9 @@ SMOOTHING = 0.05
 HIGHEST_FLOOR = 0.15  # of a row's price. Where every row costs time, the times themselves price it.
 # In a pipeline, the rows beside a corrected token delay it on every stage. This factor on their time was fitted.
 PIPELINE_MARKUP = 1.4
+# With several passes, the host evaluates each draft and chooses it again and again. These are its time for a row, and
+# for a pass besides its rows, as multiples of `Timings.host_per_row`.
+HOST_PER_ROW, HOST_PER_PASS = 5, 32
 ASSUMED_ACCEPTANCE = 0.75  # It only weighs a drafter's pass against its measured time.
 
 
@@ -55,6 +59,9 @@ class RowCosts:
     @classmethod
     def of(cls, timings: Timings, method: Method, spec: ModelSpec, most_rows: int) -> "RowCosts":
         by_pass = method.deepens and method.passes  # Each row then goes through only one of the passes.
+        if by_pass:
+            passing = [seconds + HOST_PER_PASS * timings.host_per_row for seconds in timings.draft_pass]
+            timings = replace(timings, draft_pass=passing, host_per_row=HOST_PER_ROW * timings.host_per_row)
         times = [timings.tick_with_head(rows, 1 if by_pass else method.passes) for rows in MEASURED_ROWS]
         costs = cls([seconds / times[0] for seconds in times], spec, most_rows)
         costs.pass_time = timings.draft_pass[0] / times[0] if by_pass else 0.0

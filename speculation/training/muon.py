@@ -16,9 +16,10 @@ LEAST_FAST_SIZE = 1024
 
 
 def fast_products(device: torch.device, size: int) -> torch.autocast:
-    """Multiplies in bfloat16 where that is several times faster: on a GPU, or a CPU that has it, for a wide model."""
-    has_it = device.type == "cuda" or torch.cpu.get_capabilities().get("avx512_bf16", False)
-    return torch.autocast(device.type, torch.bfloat16, enabled=bool(has_it and size >= LEAST_FAST_SIZE))
+    """Multiplies in bfloat16 where that is several times faster: on a GPU, and for a wide model on some CPUs."""
+    is_wide = size >= LEAST_FAST_SIZE
+    pays = device.type == "cuda" or (is_wide and torch.cpu.get_capabilities().get("avx512_bf16", False))
+    return torch.autocast(device.type, torch.bfloat16, enabled=bool(pays))
 
 
 def orthogonalised(x: Tensor) -> Tensor:
