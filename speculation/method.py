@@ -63,7 +63,7 @@ class Offer(NamedTuple):
     """A drafter that spd has chosen unasked. If it cannot be had or does not pay, the job runs without it."""
 
     name: str
-    fetch: Callable[[], None]  # It raises InputError if it fails.
+    fetch: Callable[[], None]  # It downloads the weights, and raises if that fails.
     fallback: "Method"  # It has the same taps and width, so that one plan serves both.
 
 

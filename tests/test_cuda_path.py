@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import triton
+from safetensors.torch import load_file
 
 from spd import LLM, InputError, SamplingParams
 from spd.speculation.methods.draft import penalties
@@ -19,8 +20,8 @@ from spd.stages.backends.transfers import Downloads
 from spd.stages.backends.triton.backend import TritonBackend
 from spd.stages.execution import choice
 from spd.stages.families import describe_model
-from tests import models
-from tests.drafters import Oracle, local, scattered
+from tests import models, test_dflash
+from tests.drafters import Oracle, drafter_of, local, scattered
 from tests.heads import random_arbitrator, random_flex, random_head, spy_on_logits
 from tests.standin import libraries, streams
 from tests.standin.ticks import counted_ticks, most
@@ -195,6 +196,16 @@ def test_a_block_too_long_for_the_devices_penalties_is_counted_on_the_host(cuda,
     with local(llama, 1, "draft", draft_model=llama, width=6, **SMALL) as llm:
         (result,) = llm.generate([[1]], SamplingParams(max_tokens=37, **PENALTIES))
     assert result.stats["accepted"] == 30
+
+
+def test_a_block_drafter_keeps_to_flash_attentions_contract(flash_calls):
+    settings = FLASH | {"head": test_dflash.SAMPLES / "sliding", "width": 3, "max_context": 64, "max_rows": 32}
+    with local(test_dflash.TARGET, 1, "dflash", **settings) as llm:
+        drafter, seen = drafter_of(llm), []
+        drafter._blocks.receive = lambda *found, run=drafter._blocks.receive: seen.append(found[1]) or run(*found)
+        llm.generate([test_dflash.PROMPT], SamplingParams(temperature=0, max_tokens=3))
+    expected = load_file(test_dflash.SAMPLES / "expected.safetensors")["sliding.19"].softmax(1)
+    assert all(abs(expected[depth, token] - chance) < 2e-3 for depth in range(3) for token, chance in seen[0][depth])
 
 
 def test_flash_attention_calls_keep_to_its_contract(flash_calls, tmp_path):

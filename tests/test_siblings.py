@@ -4,6 +4,7 @@ import json
 import logging
 import shutil
 from dataclasses import replace
+from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
@@ -14,6 +15,7 @@ from spd.engine.bench.shapes import SHAPES
 from spd.engine.runtime import tuning
 from spd.engine.tasks.doctor import doctor
 from spd.speculation.methods.draft import siblings
+from spd.speculation.methods.draft.method import Draft
 from spd.speculation.policy.timings import MEASURED_ROWS, Timings
 from spd.stages.families import describe_model
 from tests import models
@@ -66,6 +68,7 @@ def hub(llama, blurred, tmp_path, monkeypatch, caplog):
         return str(path)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", Mock())
     series = siblings.Series("tiny", "llama", 96, {"maker/Tiny-1B|-Instruct": 1})
     monkeypatch.setattr(siblings, "SERIES", [*siblings.SERIES, series])
     caplog.set_level(logging.INFO)
@@ -103,15 +106,19 @@ def test_it_is_packed_where_that_is_faster(hub, settings, packed):
         assert llm.report()["settings"]["speculation"]["draft_quantization"] == packed
 
 
-@pytest.mark.parametrize("fault", ["gated", "no weights", "cut short", "slow"])
+@pytest.mark.parametrize("fault", ["offline", "gated", "no weights", "cut short", "broken off", "slow"])
 def test_the_job_runs_on_the_lookup_and_says_why(hub, llama, monkeypatch, caplog, fault):
     weights = hub[SMALL] / "model.safetensors"
-    if fault == "gated":
+    if fault == "offline":
+        huggingface_hub.get_hf_file_metadata.side_effect = ConnectionError("this node is offline")
+    elif fault == "gated":
         del hub[SMALL]
     elif fault == "no weights":
         weights.unlink()
     elif fault == "cut short":
         weights.write_bytes(weights.read_bytes()[:-100])
+    elif fault == "broken off":
+        monkeypatch.setattr(Draft, "fetch", Mock(side_effect=RuntimeError("the download has broken off")))
     else:
         timed(monkeypatch, 9)
     assert run(llama) == run(llama, draft_model="none")

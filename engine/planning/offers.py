@@ -7,7 +7,7 @@ from spd.configs.schema import Config
 from spd.engine.planning.memory import FreeMemory, size_cache
 from spd.engine.planning.plan import Plan
 from spd.speculation.method import Method
-from spd.speculation.policy.schedules import beats_lookup
+from spd.speculation.policy.schedules import saves_time
 from spd.speculation.policy.timings import Timings
 from spd.stages.errors import InputError
 
@@ -42,13 +42,13 @@ def if_it_arrives(method: Method) -> Method:
         log.info("Drafting with %s, the model's small sibling. speculation.model=none declines it.", method.offer.name)
         try:
             method.offer.fetch()
-        except InputError as error:
+        except Exception as error:  # A download that breaks off raises the HTTP library's own errors.
             return _declined(method, f"could not be fetched: {str(error).rstrip('.')}")
     return method
 
 
 def if_it_pays(method: Method, timings: Timings) -> Method:
-    if not method.offer or beats_lookup(method, timings):
+    if not method.offer or saves_time(method, timings):
         return method
     return _declined(method, "takes more time here than it would save. speculation.model= insists on it")
 

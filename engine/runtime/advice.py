@@ -18,6 +18,8 @@ def advice(report: dict[str, Any], method: Method, running: float) -> str | None
         return "The requests filled the pipeline by themselves, so only more cards or quantization= would add much."
     if method.advice or report["drafted"] < LEAST_DRAFTS:
         return method.advice
+    if method.name == "lookup":
+        return "speculation=auto adds a head or a draft model to the lookup, if there is one."
     if method.groups and method.lossless:
         return "speculation=auto keeps drafts in flight, which is faster with so few requests."
     if not method.tuned and method.lossless and method.rule != "ratio":

@@ -17,6 +17,7 @@ from spd.speculation.methods.mtp import method as mtp
 from spd.speculation.methods.spd import method as spd
 from spd.speculation.registry import count_setting, unread_settings
 from spd.stages.errors import InputError
+from spd.stages.loading.source import Source
 
 log = logging.getLogger(__name__)
 
@@ -78,9 +79,10 @@ def _with_model(setup: MethodSetup, model: draft.Draft) -> Method:
 def _with_sibling(setup: MethodSetup, name: str) -> Method:
     alone = lookup.from_settings(setup)
     try:
+        Source(name).require_hub("config.json")
         model = draft.find_draft(setup, name)
-    except InputError as error:
-        log.warning("Only the lookup drafts, since the sibling %s cannot be used: %s", name, error)
+    except Exception as error:  # A download that breaks off raises the HTTP library's own errors.
+        log.warning("Only the lookup drafts, since the sibling %s cannot be fetched or used: %s", name, error)
         return replace(alone, advice=f"A draft model would add speed, but {name} could not be used.")
     return replace(_with_model(setup, model), offer=Offer(name, model.fetch, alone))
 

@@ -1,4 +1,7 @@
-"""`speculation=minedraft`: a draft model drafts for one group of sequences while the stages verify the others."""
+"""`speculation=minedraft`: a draft model drafts for one group of sequences while the stages verify the others.
+
+Measured times choose the groups and the width; see `RoundPlanner`.
+"""
 
 from dataclasses import replace
 

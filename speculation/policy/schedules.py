@@ -13,7 +13,6 @@ log = logging.getLogger(__name__)
 
 WIDEST = 16  # The upper limit on the width when it is tuned.
 MOST_PASSES = 8
-LOOKUP_GAIN = 1.2  # The lookup's speed-up on text that it has little to copy from.
 
 
 def in_flight(name: str, setup: MethodSetup, passes: int = 0) -> Method:
@@ -67,12 +66,12 @@ def ticks_per_miss(stages: int, passes: int) -> float:
     return stages + ASSUMED_ACCEPTANCE ** (passes + 1) / (1 - ASSUMED_ACCEPTANCE ** max(1, passes))
 
 
-def beats_lookup(method: Method, timings: Timings) -> bool:
-    """Whether a drafter that deepens is expected to be faster than the lookup alone. Given settings are not judged."""
+def saves_time(method: Method, timings: Timings) -> bool:
+    """Whether a drafter that deepens is expected to be faster than plain decoding. Given settings are not judged."""
     if not (method.tuned and method.deepens):
         return True
     seconds = min(ticks * timings.tick_with_head(n + 1, n) for n, ticks in method.ticks_by_passes.items())
-    return bool(seconds * (1 - ASSUMED_ACCEPTANCE) < timings.plain_token(1) / LOOKUP_GAIN)
+    return bool(seconds * (1 - ASSUMED_ACCEPTANCE) < timings.plain_token(1))
 
 
 def in_rounds(setup: MethodSetup, default_width: int) -> Method:

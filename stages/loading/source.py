@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from http import HTTPStatus
 from pathlib import Path
@@ -13,6 +14,7 @@ from spd.stages.errors import InputError
 log = logging.getLogger(__name__)
 
 ADAPTER_CONFIG = "adapter_config.json"
+PROBE_SECONDS = 5
 
 
 @dataclass
@@ -130,6 +132,14 @@ class Source:
         if is_offline_mode() or status == HTTPStatus.NOT_FOUND:  # a mirror's 404 lacks the hub's own error code
             return self.has_cached("config.json") or self.has_cached(ADAPTER_CONFIG)
         return status is None and (self._has_weights or self.has_cached("adapter_model.safetensors"))
+
+    def require_hub(self, filename: str) -> None:
+        """Raises at once if the file is not cached and the hub does not answer. A download would retry for minutes."""
+        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+        if not self.has_cached(filename):
+            with suppress(errors.HfHubHTTPError):  # A refusal is for the download to explain.
+                get_hf_file_metadata(hf_hub_url(self.name, filename), timeout=PROBE_SECONDS)
 
     def require(self, filename: str) -> Path:
         path = self.find(filename)
