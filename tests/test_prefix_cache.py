@@ -67,7 +67,7 @@ def drafting(method, model, folder):
         random_flex(model, folder)
         return {"head": folder, "parallel_batch": 2}
     if method in ("draft", "minedraft"):
-        return {"draft_model": models.save_blurred(model, folder)}
+        return {"draft_model": models.save_blurred(model, folder), "width": 4}
     return {"width": 4} if method == "lookup" else {}
 
 

@@ -195,5 +195,5 @@ def test_weights_made_for_the_unquantised_model_draft_for_the_quantised_one(llam
 def test_a_head_serves_a_checkpoint_that_was_rounded_to_float16(tmp_path):
     original = models.save_model(tmp_path / "model", "qwen2", num_hidden_layers=3, head_dim=16)
     random_head(original, tmp_path / "head", [0, 1, 3])
-    with local(SAMPLES / "awq", 2, "spd", head=tmp_path / "head") as llm:
+    with local(SAMPLES / "awq", 2, "spd", head=tmp_path / "head", width=1) as llm:
         assert llm.generate([[1, 2]], SamplingParams(max_tokens=9))[0].stats["drafted"] > 0

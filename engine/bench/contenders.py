@@ -29,7 +29,7 @@ from spd.stages.weights.quantising import PACKINGS
 READS = {name: ("width", *entry(name).reads) for name in METHODS} | {"none": (), "chain": ("width",)}
 # `auto` has no `learn` here: a head that learnt would know the prompts by the second round.
 READS["auto"] = ("width", "model", "draft_quantization", "draft_vocabulary", *entry("spd").reads)
-READS |= dict.fromkeys(("lockstep", "random"), ("width", "model"))
+READS |= dict.fromkeys(("lockstep", "random"), ("width", "model", "draft_quantization"))
 SHARED = ("stages", "dedicated_head", "max_batch", "threads", "target", "prefix", "quantization")
 OPTIONS = {name: (*SHARED, *keys) for name, keys in READS.items()}
 OPTIONS["random"] += ("keep",)

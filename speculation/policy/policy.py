@@ -170,7 +170,8 @@ class Policy:
     def _repays(self, wanted: Wanted, rows: int) -> bool:
         if not (self._costs and self._costs.pass_time):
             return True
-        return self._costs.repays_pass((node.reach for _, node in wanted), min(rows, self.max_rows))
+        reaches = (node.reach for tree, node in wanted if tree.root.head_guesses is not None)  # The other trees rest.
+        return self._costs.repays_pass(reaches, min(rows, self.max_rows))
 
     def _evaluate(self, trees: Sequence[Tree], wanted: Wanted, readback: Readback) -> None:
         self.drafter.evaluate(trees, wanted, readback)

@@ -54,4 +54,4 @@ class RoundPlanner:
         timings, size = self.timings, min(ceil(running / groups), max(1, self.max_rows // width))
         drafting, rows = (width - 1) * at(timings.draft_pass, size), size * width
         busiest = max(groups, ceil(running / size)) * timings.tick(rows, beside=drafting)
-        return max(busiest, drafting + timings.crossing(rows) + timings.host_per_row * rows) + 1e-9
+        return max(busiest, drafting + timings.crossing(rows) + timings.host_per_row * rows)
