@@ -83,6 +83,7 @@ class Method:
     _: KW_ONLY
     groups: int = 0  # If this is set, the sequences send rounds, in so many groups. If not, trees grow in flight.
     tunes_groups: bool = False  # If True, `groups` is only an upper limit, and measured times choose the count.
+    follows: bool = False  # Whether a sequence's next round may follow its last one into an idle pipeline.
     extra: int = 0  # How far a round may exceed the width, if the others of its group are that much shorter.
     # If the measured times may choose `passes`: the ticks that a text takes with each number of them, in any unit.
     ticks_by_passes: dict[int, float] = field(default_factory=dict)

@@ -20,6 +20,9 @@ from spd.speculation.methods.cospec import recipe as arbitration
 from spd.speculation.methods.cospec.checkpoint import ARBITRATOR
 from spd.speculation.methods.cospec.episodes import Decision, Episode, Step, advantages
 from spd.speculation.methods.cospec.trainer import ArbitratorTrainer
+from spd.speculation.policy.budget import Acceptance
+from spd.speculation.policy.following import Following
+from spd.speculation.policy.timings import Timings
 from tests import models
 from tests.drafters import local
 from tests.heads import random_arbitrator
@@ -222,3 +225,29 @@ def test_the_text_does_not_depend_on_preemption(llama, arbitrator, prefix):
         assert llm.report()["preemptions"] > 2
     assert [result.token_ids for result in tight] == [result.token_ids for result in ample]
     assert total(tight, "kept_mismatches") == total(ample, "kept_mismatches") > 20
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.7, "seed": 3}, {"repetition_penalty": 1.3}], ids=str)
+@pytest.mark.parametrize(("stages", "threshold", "width"), [(2, 0.3, 3), (4, -1, 4), (3, 1, 2)])
+def test_rounds_in_flight_give_the_same_text_in_fewer_ticks(
+    llama, arbitrator, monkeypatch, stages, threshold, width, sampling
+):
+    settings, runs = {"threshold": threshold, "width": width, **arbitrator}, []
+    with local(llama, stages, "cospec", **settings) as llm:
+        for follows in (False, True):
+            monkeypatch.setattr(Following, "repays", lambda *_, follows=follows: follows)
+            params = SamplingParams(max_tokens=50, **sampling)
+            runs.append([*llm.generate(PROMPTS[:1], params), *llm.generate(PROMPTS[1:3], params)])
+    waiting, flying = runs
+    assert [result.token_ids for result in flying] == [result.token_ids for result in waiting]
+    assert total(flying, "kept_mismatches") == total(waiting, "kept_mismatches")
+    assert (total(flying, "ticks") < total(waiting, "ticks")) == ("repetition_penalty" not in sampling)
+
+
+@pytest.mark.parametrize(
+    ("draft_pass", "in_turn", "repaid"), [(0.1, False, [8, 16]), (0.25, False, [8]), (5, False, []), (0.1, True, [])]
+)
+def test_a_round_follows_only_if_it_repays_its_drafting(draft_pass, in_turn, repaid):
+    timings = Timings([[1.0] * 5] * 4, [0.0] * 5, [draft_pass] * 5, 0.001, in_turn=in_turn)
+    following = Following(timings, 8, Acceptance(0.9))
+    assert [guesses for guesses in (8, 16) if following.repays(guesses)] == repaid

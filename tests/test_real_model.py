@@ -10,7 +10,7 @@ import torch
 from spd import LLM, InputError, SamplingParams
 from spd.configs.schema import DEFAULT_MODEL
 from spd.engine.requests.prompts import Style
-from spd.engine.training.problems import problem
+from spd.engine.training.problems import one_of_each_kind
 from tests import models
 
 PROMPTS = ["Why is the sky blue?", "Write a Python function that reverses a string."]
@@ -74,7 +74,7 @@ def test_the_bundled_arbitrator_suits_its_models_and_keeps_some_mismatches(llm):
     choose = random.Random(1)
     engine = {"speculation": "cospec", "head": "bundled", "draft_model": DEFAULT_MODEL, "device": "cpu"}
     with LLM("HuggingFaceTB/SmolLM2-360M-Instruct", **engine) as cospec:
-        cospec.generate([problem(choose)[0] for _ in range(6)], GREEDY, system_prompt="Be brief.")
+        cospec.generate([prompt for prompt, _ in one_of_each_kind(choose)[:6]], GREEDY, system_prompt="Be brief.")
         report = cospec.report()
     assert report["kept_mismatches"] > 0 and report["accepted"] < report["drafted"]
 

@@ -137,13 +137,13 @@ def rising(fixed, per_row):
 def test_minedraft_chooses_its_width_and_groups(stage, drafter, running, plan):
     planner = RoundPlanner(Timings([stage] * 2, flat(0), drafter), range(1, 9), range(1, 4), 512)
     assert planner.plan(running)[0] > 1
-    planner.record(drafted=400, accepted=300)
+    planner.acceptance.record(drafted=400, accepted=300)
     assert planner.plan(running) == plan
     for _ in range(100):
-        planner.record(drafted=16, accepted=0)
+        planner.acceptance.record(drafted=16, accepted=0)
     assert planner.plan(running)[0] == 1
     for _ in range(5000):
-        planner.record(0, 0)
+        planner.acceptance.record(0, 0)
     assert abs(planner.plan(running)[0] - plan[0]) <= 2
 
 

@@ -19,7 +19,8 @@ def prepare(config: Config, plan: Plan, method: Method) -> Plan:
     """Returns the plan with any remembered split, and with whether a choice or a job's summary needs timings."""
     if not is_open(config, plan, method):
         is_job = config.task == "generate" and (config.input, config.prompt, config.prompt_file) != (None,) * 3
-        return replace(plan, timed=method.tuned or method.tunes_groups or (is_job and method.name != "none"))
+        chooses = method.tuned or method.tunes_groups or method.follows
+        return replace(plan, timed=chooses or (is_job and method.name != "none"))
     return replace(plan, timed=True, tunes_split=True, split=SplitCache(config, plan, method).load() or plan.split)
 
 

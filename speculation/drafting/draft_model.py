@@ -66,16 +66,15 @@ class DraftModel:
         for position in positions:
             builder.add_row(self.known(tree.tokens[position]), position, tree.table.home(position))
 
-    def step(self, trees: Sequence[Tree], depth: int, places: Sequence[int]) -> Tensor:
-        """Runs each tree's draft number `depth`, which lies at its place in `feed`. Returns the stage's output.
+    def step(self, trees: Sequence[Tree], tokens: Sequence[int], positions: Sequence[int]) -> Tensor:
+        """Runs the draft that follows each tree's held ones. Returns the stage's output.
 
-        Call `has_read` with each of these drafts once it has reached the host.
+        A negative token, -1 - i, stands for entry i of `feed`. Call `has_read` with each draft once the host has it.
         """
         builder = PacketBuilder()
-        for tree, place in zip(trees, places, strict=True):
-            position = len(tree.tokens) + depth
+        for tree, token, position in zip(trees, tokens, positions, strict=True):
             builder.begin_segment(tree.table.blocks, tree.table.state, len(tree.tokens))
-            builder.add_row(-1 - place, position, tree.table.home(position))
+            builder.add_row(self.known(token), position, tree.table.home(position))
         return self.stage(builder.build(), None)
 
     def has_read(self, tree: Tree, draft: int) -> None:

@@ -1,7 +1,7 @@
 """Decides whether a draft is worth a row in the packet, and whether drafting is worth its time at all."""
 
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from math import ceil
 
@@ -24,6 +24,21 @@ PIPELINE_MARKUP = 1.4
 # for a pass besides its rows, as multiples of `Timings.host_per_row`.
 HOST_PER_ROW, HOST_PER_PASS = 5, 32
 ASSUMED_ACCEPTANCE = 0.75  # It only weighs a drafter's pass against its measured time.
+MEMORY = 256  # The acceptance of rounds is estimated from about this many drafts.
+
+
+@dataclass
+class Acceptance:
+    rate: float = ASSUMED_ACCEPTANCE
+    drafted: int = 0
+
+    def record(self, drafted: int, accepted: int) -> None:
+        """Without drafts, the estimate drifts back to the assumed one, so that drafting is tried again."""
+        if drafted:
+            self.drafted += drafted
+            self.rate += min(1, drafted / MEMORY) * (accepted / drafted - self.rate)
+        else:
+            self.rate += (ASSUMED_ACCEPTANCE - self.rate) / (4 * MEMORY)
 
 
 class Effort(IntEnum):

@@ -5,7 +5,8 @@ from math import ceil
 
 from spd.speculation.drafter import Drafter, Wanted
 from spd.speculation.method import DriverContext, Method
-from spd.speculation.policy.budget import UNTIMED, BackOff, Effort, RowCosts
+from spd.speculation.policy.budget import UNTIMED, Acceptance, BackOff, Effort, RowCosts
+from spd.speculation.policy.following import Following
 from spd.speculation.policy.groups import Groups
 from spd.speculation.policy.growth import Growth
 from spd.speculation.policy.resting import Resting
@@ -23,7 +24,8 @@ class Policy:
     - *In flight*: a sequence sends up to `width` rows in every tick, behind those that are not verified yet. The
       drafter runs `passes` times between two packets, or with 0 passes once beside the stages.
     - *In rounds*: a sequence sends its root with its drafts, and waits for the result. Its `groups` take turns. With
-      more groups than stages, the drafter works for the waiting one while the stages verify the others.
+      more groups than stages, the drafter works for the waiting one while the stages verify the others. If the
+      method `follows`, a tick in which no group sends goes to a sequence's next round.
     """
 
     def __init__(
@@ -36,7 +38,9 @@ class Policy:
         self.drafts = method.name != "none"  # Whether sequences need KV cache blocks beyond their committed tokens.
         self._method, self.spec = method, spec
         self._groups = Groups(method.groups, method.width, stages, max_rows) if method.groups else None
+        self._acceptance = Acceptance()
         self._planner: RoundPlanner | None = None
+        self._following: Following | None = None
         siblings = method.siblings and not rule.judges_rounds
         self._growth = Growth(self.drafter, method.width + method.extra, siblings)
         self._effort, self._passes = Effort.HEAD, 0
@@ -53,7 +57,9 @@ class Policy:
         if self._groups and (method.tuned or method.tunes_groups):
             widths = range(1 if method.tuned else method.width, min(method.width, self.max_rows) + 1)
             groups = range(1 if method.tunes_groups else method.groups, method.groups + 1)
-            self._planner = RoundPlanner(timings, widths, groups, self.max_rows)
+            self._planner = RoundPlanner(timings, widths, groups, self.max_rows, self._acceptance)
+        if method.follows:
+            self._following = Following(timings, method.width, self._acceptance)
         if not self._costs:
             return
         if ticks := method.ticks_by_passes:
@@ -92,6 +98,8 @@ class Policy:
         It chooses again after each pass of the drafter, which adds guesses after the drafts chosen so far.
         """
         self._passes = 0
+        if self._following and not rows and (chosen := self._following.choose(running)):
+            return self._follow(*chosen)
         if not (picked if self._groups else rows < self.max_rows):
             return []
         choose, passes = self._growth.choose, self._method.passes if self._effort is Effort.HEAD else 0
@@ -134,8 +142,8 @@ class Policy:
 
     def record(self, rows: int, tokens: int, drafted: int, accepted: int) -> None:
         """Records one decoding tick: the rows sent, the tokens committed, and how many had drafts, and right ones."""
-        if self._planner and tokens:
-            self._planner.record(drafted, accepted)
+        if self._groups and tokens:
+            self._acceptance.record(drafted, accepted)
         if self._costs and self._back_off:
             self._costs.record(min(rows, self.max_rows), self._passes, tokens)
             self._back_off.record(tokens, accepted)
@@ -157,6 +165,12 @@ class Policy:
         self._costs, self._back_off = costs, BackOff(costs.free_rows, self.stages) if costs else None
         # Whether `beside` guesses after the nodes in flight, and so can skip work if it knows which were rejected.
         self.drafts_beside = self._method.name != "none" and not self._groups and not self._method.passes
+
+    def _follow(self, tree: Tree, end: Node) -> list[tuple[Tree, Node]]:
+        """Drafts the round after the one that ends at `end`."""
+        self._evaluate([tree], [(tree, end)], readback := Readback())
+        readback.fetch()
+        return self._growth.choose([tree], range(self._method.width), None)
 
     def _shortened(self, group: Sequence[Tree]) -> Sequence[Tree]:
         """Holds a group's drafts to the width that was chosen. Returns the trees that get any."""

@@ -1,13 +1,12 @@
 """Chooses, from measured times, how many groups the sequences form and how wide their rounds are."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from math import ceil
 
-from spd.speculation.policy.budget import ASSUMED_ACCEPTANCE
+from spd.speculation.policy.budget import MEMORY, Acceptance
 from spd.speculation.policy.timings import Timings, at
 
-MEMORY = 256  # The acceptance is estimated from about this many drafts.
 LEAST_GAIN = 1.03  # A change of plan leaves stages idle for a round, and the times are noisy.
 
 
@@ -19,26 +18,19 @@ class RoundPlanner:
     widths: range
     groups: range
     max_rows: int
+    acceptance: Acceptance = field(default_factory=Acceptance)
 
     def __post_init__(self) -> None:
-        self._acceptance, self._plan = ASSUMED_ACCEPTANCE, (self.widths[0], self.groups[0])
-        self._untried = MEMORY  # The first drafts are always made, since they may be better than assumed.
+        self._plan = self.widths[0], self.groups[0]
         self._cycles = cache(self._shortest_cycles)
-
-    def record(self, drafted: int, accepted: int) -> None:
-        """Without drafts, the estimate drifts back to the assumed one, so that drafting is tried again."""
-        if drafted:
-            self._untried -= drafted
-            self._acceptance += min(1, drafted / MEMORY) * (accepted / drafted - self._acceptance)
-        else:
-            self._acceptance += (ASSUMED_ACCEPTANCE - self._acceptance) / (4 * MEMORY)
 
     def plan(self, running: int) -> tuple[int, int]:
         """Returns the width and the groups that give so many sequences the most tokens per second."""
         best, most, tokens, reach = self._plan, 0.0, 0.0, 1.0
-        least = max(self.widths[0], min(self.widths[-1], 1 + (self._untried > 0)))
+        # The first drafts are always made, since they may be better than assumed.
+        least = max(self.widths[0], min(self.widths[-1], 1 + (self.acceptance.drafted < MEMORY)))
         for width, (seconds, groups) in enumerate(self._cycles(max(1, running)), 1):
-            tokens, reach = tokens + reach, reach * self._acceptance
+            tokens, reach = tokens + reach, reach * self.acceptance.rate
             speed = tokens / seconds * (LEAST_GAIN if width == self._plan[0] else 1)
             if width >= least and speed > most:
                 best, most = (width, groups), speed

@@ -40,6 +40,7 @@ def from_settings(setup: MethodSetup) -> Method:
     cost = method.needs.parameters_per_tick + sum(draft.spec.layer_costs) * (1 if setup.device == "cuda" else 2)
     return replace(
         method,
+        follows=setup.stages > 1 and method.width > 1,
         needs=replace(method.needs, models=[draft.spec] * 2, scratch_slots=SCRATCH_SLOTS, parameters_per_tick=cost),
         make_arbiter=lambda context: Threshold(Arbitrator(stored, draft.load(context), context.size), threshold),
         reported=method.reported | {"head": stored.origin, "threshold": threshold},

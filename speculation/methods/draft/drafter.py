@@ -1,4 +1,4 @@
-"""Drafts a chain below each root, one token at a time. A token takes one pass of the draft model over all sequences.
+"""Drafts a chain below each node, one token at a time. A token takes one pass of the draft model over all sequences.
 
 Each pass reads the tokens of the one before from the device, so the host queues whole chains without a sync.
 """
@@ -34,7 +34,7 @@ class Step:
     kernels: SamplerKernels
     trees: list[Tree]
     ends: dict[Tree, Node]  # the last node of each chain that the host has read
-    depth: int  # how many drafts the chains have before this pass
+    positions: list[int]  # those of the new drafts
     continued: list[int]  # the indices of the trees whose draft the next pass reads
     distributions: Sequence[Tensor] = field(default_factory=list)  # under the ratio rule, one for each tree
 
@@ -43,7 +43,7 @@ class Step:
 
     def propose(self, logits: Tensor, _: Tensor) -> Tensor:
         """Samples with noise of its own, as the ratio rule needs, and keeps the distributions."""
-        draws = [Draw(tree.sampler, len(tree.tokens) + self.depth) for tree in self.trees]
+        draws = [Draw(tree.sampler, position) for tree, position in zip(self.trees, self.positions, strict=True)]
         settings = settings_of(draws, logits.device, PROPOSAL)
         scores = self.kernels.filtered(logits, settings)
         self.distributions = scores.softmax(1).unbind()
@@ -85,24 +85,33 @@ class ModelDrafter(Drafter):
         )
 
     def evaluate(self, trees: Sequence[Tree], wanted: Wanted, readback: Readback) -> None:
-        ends = {tree: node for tree, node in wanted if node is tree.root}
-        length, lengths = self._length, {}
-        for tree, root in ends.items():
-            if (own := min(length, min(tree.last_position, self._context) - root.position)) > 0:
+        """`wanted` has either roots, or the last drafts of rounds, which get the next round with its root."""
+        ends, follows = dict(wanted), any(node is not tree.root for tree, node in wanted)
+        length, lengths = self._length + follows, {}
+        for tree, end in wanted:
+            if (own := min(length, min(tree.last_position, self._context) - end.position)) > 0:
                 lengths[tree] = own
             else:
-                root.receive([])
+                end.receive([])
         if not (active := [*lengths][: self._most_rows]):
             return
-        levels, rows = self._model.catch_up(active)
+        positions = [ends[tree].position for tree in active]
+        if follows:
+            levels = self._model.step(active, [ends[tree].token for tree in active], positions)
+            rows = list(range(len(active)))
+            for tree in active:
+                self._model.has_read(tree, ends[tree].token)
+        else:
+            levels, rows = self._model.catch_up(active)
         # The host must read each draft to advance a constraint, or to list penalties that the device does not count.
         penalised = any(tree.sampler.penalties for tree in active)
         constrained = any(tree.sampler.constraint for tree in active)
         on_device = penalised and not constrained and self._penalties and self._penalties.begin(active, length)
         for depth in range(length):
             continued = [index for index, tree in enumerate(active) if depth + 1 < lengths[tree]]
-            step = Step(self._model, self._chooser.kernels, active, ends, depth, continued)
-            picks = [(t.sampler, len(t.tokens) + depth, row, 0) for t, row in zip(active, rows, strict=True)]
+            positions = [position + 1 for position in positions]
+            step = Step(self._model, self._chooser.kernels, active, ends, positions, continued)
+            picks = [(tree.sampler, at, row, 0) for tree, at, row in zip(active, positions, rows, strict=True)]
             rule = step.propose if self._ratio_rule else None
             if self._penalties:
                 self._penalties.step(active if on_device else (), depth)
@@ -111,7 +120,9 @@ class ModelDrafter(Drafter):
                 break
             if constrained or (penalised and not on_device):
                 readback.fetch()
-            levels, rows = self._model.step(active, depth, continued), list(range(len(active)))
+            positions = [positions[index] for index in continued]
+            levels = self._model.step(active, [-1 - index for index in continued], positions)
+            rows = list(range(len(active)))
 
     def idle_pass(self, rows: int) -> None:
         rows = min(rows, self._most_rows)
