@@ -33,7 +33,8 @@ hydra:
         model=                  a Hugging Face id or a folder; it may be quantised
         quantization=, adapter= pack it as int8, int4 or fp8 while it loads; merge a LoRA
         prompt=, prompt_file=   one prompt; the answer streams to stdout
-        input=, output=         a job file and its results
+        input=, output=         a job file, folder or glob, and its results as .jsonl or .parquet
+        prompt_template=        Jinja over a row's columns. limit= tries the first rows
         report=                 a JSON summary
         pipeline.stages=        how many ranks share the model (torchrun's own count, or 1)
         speculation=auto        how tokens are guessed ahead; only cospec changes the text

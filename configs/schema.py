@@ -43,6 +43,8 @@ class SamplingParams:
     tools: Any = None
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None
+    thinking_token_budget: int | None = None
+    repetition_detection: Any = None  # max_pattern_size, min_pattern_size and min_count
 
 
 @dataclass
@@ -176,3 +178,6 @@ class Config:
     doctor: DoctorConfig = field(default_factory=DoctorConfig)
     serve: ServeConfig = field(default_factory=ServeConfig)
     setting_fields: list[str] | None = None
+    prompt_template: str | None = None
+    prompt_template_file: str | None = None
+    limit: int | None = None

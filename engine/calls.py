@@ -64,11 +64,15 @@ def batch_orders(
 
 def stream_order(maker: RequestMaker, prompt: Prompt, sampling: SamplingParams | None, style: Style) -> Order:
     settings = maker.settings(1, _checked(sampling), {})
-    if not params.is_one_text(settings) or maker.tokenizer is None:
-        raise InputError(
-            "A stream is one text: n, logprobs, prompt_logprobs and models without a tokenizer need generate()."
-        )
+    if not params.is_one_text(settings | {"logprobs": None}) or maker.tokenizer is None:
+        raise InputError("A stream is one text: n, prompt_logprobs and models without a tokenizer need generate().")
     return maker.order(1, _as_prompt(prompt), settings, style)
+
+
+def tokenizer_of(maker: RequestMaker) -> Any:
+    if maker.tokenizer is None:
+        raise InputError("This model has no tokenizer. Name one with tokenizer=.")
+    return maker.tokenizer.hf
 
 
 def results_of(requests: Iterable[Request], unanswered: list[Result]) -> list[Result]:

@@ -1,20 +1,26 @@
 """The Python interface."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from typing import Any, Self
 from weakref import finalize
 
 from spd.configs.schema import DEFAULT_MODEL, CacheConfig, Config, PipelineConfig, SamplingParams, SpeculationConfig
 from spd.engine import calls
+from spd.engine.requests.pieces import Piece
 from spd.engine.requests.prompts import Prompt, Style
 from spd.engine.requests.request import Choice, Request, Result
+from spd.engine.runtime import upkeep
 from spd.engine.runtime.caller import Caller
 from spd.engine.runtime.pipeline import Pipeline
 from spd.engine.runtime.report import make_report
 from spd.speculation.method import Method
+from spd.stages.errors import InputError
+
+SLEEP_TAGS = frozenset({"weights", "kv_cache"})
 
 
 class LLM:
@@ -108,6 +114,7 @@ class LLM:
         self.pipeline = Pipeline(calls.plain(config), method).load()
         self._caller = Caller(self.pipeline)
         self._shared = self._caller.shared
+        self._asleep: set[str] = set()
         finalize(self, self._caller.close_dropped).atexit = False
 
     def __enter__(self) -> Self:
@@ -178,14 +185,45 @@ class LLM:
         chat: bool | str = "auto",
         system_prompt: str | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
-    ) -> Iterator[str]:
+    ) -> Iterator[Piece]:
         """Yields the text that `generate` would return, in pieces. Closing or dropping the iterator aborts it."""
 
-        def pieces() -> Generator[str, None, None]:
+        def pieces() -> Generator[Any, None, None]:
             style, maker = calls.style_of(chat, system_prompt, chat_template_kwargs), self.pipeline.maker
-            yield from self._shared.stream(maker.build(calls.stream_order(maker, prompt, sampling, style)))
+            request = maker.build(calls.stream_order(maker, prompt, sampling, style))
+            with closing(self._shared.stream(request)) as stream:
+                yield from ((str(piece), piece.token_ids, piece.logprobs) for piece in stream)
 
-        return self._caller.on_every_rank(pieces)
+        def rebuilt(raw: Generator[Any, None, None]) -> Iterator[Piece]:
+            with closing(raw):
+                yield from (Piece.of(*fields) for fields in raw)
+
+        return rebuilt(self._caller.on_every_rank(pieces))
+
+    def get_tokenizer(self) -> Any:
+        """Returns transformers' tokenizer."""
+        return calls.tokenizer_of(self.pipeline.maker)
+
+    def update_weights(self, source: upkeep.NewWeights) -> None:
+        """Takes a checkpoint, or pairs of a checkpoint's tensor name and a tensor. If it fails, nothing changes."""
+        with upkeep.offered(self.pipeline, source) as offer:
+            self._while_idle(partial(upkeep.update_weights, self.pipeline, offer))
+
+    def sleep(self, level: int = 1) -> None:
+        """Frees the cards' memory until `wake_up`. At either of vLLM's levels, the weights wait on the host."""
+        if level not in (1, 2):
+            raise InputError(f"level must be 1 or 2, not {level!r:.80}.")
+        self._while_idle(partial(upkeep.sleep, self.pipeline))
+        self._asleep = set(SLEEP_TAGS)
+
+    def wake_up(self, tags: Collection[str] | None = None) -> None:
+        """With vLLM's `tags`, it wakes once it has been given both. Weights can be updated before that."""
+        if tags is not None and not set(tags) <= SLEEP_TAGS:
+            raise InputError(f"tags may list weights and kv_cache, not {tags!r:.80}.")
+        asleep = self._asleep - (SLEEP_TAGS if tags is None else set(tags))
+        if not asleep:
+            self._while_idle(partial(upkeep.wake_up, self.pipeline))
+        self._asleep = asleep
 
     def report(self) -> dict[str, Any]:
         """Returns the figures that `report=` would write, for everything generated so far."""
@@ -197,6 +235,13 @@ class LLM:
 
         (report,) = self._caller.on_every_rank(figures)
         return report
+
+    def _while_idle(self, work: Callable[[], None]) -> None:
+        def done() -> Generator[Any, None, None]:
+            self._shared.between_ticks(work)
+            yield None
+
+        (_,) = self._caller.on_every_rank(done)
 
     def _requests(
         self, prompts: calls.Prompts, sampling: calls.Sampling, style: Style

@@ -18,6 +18,7 @@ import spd
 from spd.configs.schema import Config
 from spd.overrides import CommandLine, UsageError, unescaped
 from spd.speculation.registry import METHODS
+from spd.stages import logs
 
 log = logging.getLogger("spd")
 
@@ -34,9 +35,7 @@ def register_configs() -> None:
 
 
 def main() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("spd: %(message)s"))
-    log.addHandler(handler)
+    log.addHandler(logs.to_stderr())
     log.setLevel(logging.INFO)
     log.propagate = False
     # Every rank reads the same command line, so one on each node is enough to show help or a mistake in it.

@@ -19,14 +19,17 @@ KEYS = [
     *(f"{group}.{key}" for group, keys in _DEFAULTS.items() if isinstance(keys, dict) for key in keys),
 ]
 LITERAL_KEYS = (
-    "prompt", "system_prompt", "chat_template", "prompt_field", "serve.api_key",
+    "prompt", "system_prompt", "chat_template", "prompt_field", "prompt_template", "serve.api_key",
     *(f"sampling.{key}" for key in ("guided_regex", "guided_grammar", "guided_whitespace_pattern")),
 )  # fmt: skip
 # These take Hydra's own syntax too, which has no quotes round its keys.
 JSON_KEYS = tuple(
     f"sampling.{key}"
-    for key in ("response_format", "structured_outputs", "guided_json", "logit_bias", "tools", "tool_choice")
-)
+    for key in (
+        "response_format", "structured_outputs", "guided_json", "logit_bias", "tools", "tool_choice",
+        "repetition_detection",
+    )
+)  # fmt: skip
 PATH_KEYS = (
     "model",
     "input",
@@ -35,6 +38,7 @@ PATH_KEYS = (
     "trace",
     "prompt_file",
     "system_prompt_file",
+    "prompt_template_file",
     "tokenizer",
     "adapter",
     "speculation.head",

@@ -19,7 +19,7 @@ class Progress:
         self._started = self._shown = time.monotonic()
         self._bar = None
         if shown and sys.stderr.isatty():
-            layout = "{desc} {bar} {n_fmt}/{total_fmt} {unit}{postfix}, {remaining} left"
+            layout = "{desc} {bar} {n_fmt}/{total_fmt} {unit}{postfix}"
             self._bar = tqdm(desc=label, total=total, initial=done, unit=unit, bar_format=layout, smoothing=0)
 
     def __enter__(self) -> Self:
@@ -30,6 +30,10 @@ class Progress:
             self._bar.close()
 
     @property
+    def left(self) -> int:
+        return self._total - self._done
+
+    @property
     def seconds(self) -> float:
         return time.monotonic() - self._started
 
@@ -38,10 +42,15 @@ class Progress:
         """Whether `advance` would show something new even with a count of 0."""
         return time.monotonic() - self._shown > (LINE_SECONDS if self._bar is None else 1)
 
-    def advance(self, count: int, detail: str = "") -> None:
+    def advance(self, count: int, detail: str = "", left: float | None = None, at_most: bool = False) -> None:
+        """`left` is the remaining seconds, if the caller knows them better than the counts tell."""
         count = min(count, self._total - self._done)
         self._done += count
-        now = time.monotonic()
+        now, gained = time.monotonic(), self._done - self._done_before
+        if left is None and gained:
+            left, at_most = self.seconds * (self._total - self._done) / gained, False
+        remaining = "?" if left is None else "at most " * at_most + tqdm.format_interval(left)
+        detail = ", ".join(filter(None, [detail, f"{remaining} left"]))
         if self._bar is not None:
             self._bar.set_postfix_str(detail, refresh=False)
             self._bar.update(count)
@@ -50,7 +59,4 @@ class Progress:
                 self._bar.refresh()
         elif now - self._shown >= LINE_SECONDS:
             self._shown = now
-            gained = self._done - self._done_before
-            left = tqdm.format_interval(self.seconds * (self._total - self._done) / gained) if gained else "?"
-            parts = [f"{self._label} {self._done}/{self._total} {self._unit}", detail, f"{left} left"]
-            log.info("%s", ", ".join(filter(None, parts)))
+            log.info("%s %d/%d %s, %s", self._label, self._done, self._total, self._unit, detail)

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from spd import InputError
+from spd.engine.jobs.columns import Columns
 from spd.engine.jobs.job import read_lines
 from spd.engine.jobs.reader import JobFile
 from spd.engine.protocols.lines import FIRST_KEYS, KNOWN_KEYS
@@ -26,7 +27,7 @@ FILES = {
 def test_only_the_listed_columns_are_settings(tmp_path, name):
     (tmp_path / name).write_bytes(FILES[name])
     for listed, settings, more in [([], {}, {"Max Tokens"}), (["Max Tokens"], {"max_tokens": 2}, set())]:
-        with JobFile(tmp_path / name, None, "question", listed) as file:
+        with JobFile(tmp_path / name, None, Columns("question", listed)) as file:
             (line,) = read_lines(file, Style())
         assert (line.id, line.prompt, line.settings, line.error) == ("007", "Hi", settings, None)
         assert line.metadata.items() >= DATA.items() and line.metadata.keys() - DATA.keys() == more

@@ -18,6 +18,7 @@ from transformers import GenerationConfig
 
 from spd import InputError, SamplingParams
 from spd.configs.schema import Config, SpeculationConfig
+from spd.engine.jobs.columns import Columns
 from spd.engine.jobs.job import read_lines
 from spd.engine.jobs.reader import JobFile
 from spd.engine.protocols import lines, openai
@@ -67,7 +68,7 @@ FILES = {
 
 def read(folder, name, content, prompt_field=None, style=None):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    with JobFile(folder / name, None, prompt_field) as file:
+    with JobFile(folder / name, None, Columns(prompt_field)) as file:
         return list(read_lines(file, style or Style()))
 
 

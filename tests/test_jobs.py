@@ -280,7 +280,7 @@ def test_progress_mentions_prefill_and_the_summary_promises_no_gain_without_a_dr
     assert summary(totals.figures(1) | {"lossless": True}, 1).endswith("acceptance 0.00, ideal speed-up 1.00")
 
 
-@pytest.mark.parametrize("name", ["a.parquet", "a.CSV", "a.jsonl.gz"])
+@pytest.mark.parametrize("name", ["a.CSV", "a.jsonl.gz"])
 def test_json_lines_are_not_written_under_another_formats_name(job, tmp_path, name):
     with pytest.raises(InputError, match="results are JSON Lines"):
         job(LINES, output=str(tmp_path / name))

@@ -26,6 +26,7 @@ from spd.engine.bench.tape import Tape
 from spd.engine.bench.trial import Trial, maker_of
 from spd.engine.core.totals import REPORT_VERSION
 from spd.engine.jobs.answers import load_checker
+from spd.engine.jobs.columns import Columns
 from spd.engine.jobs.job import read_lines
 from spd.engine.jobs.paths import check_paths, save_report
 from spd.engine.jobs.reader import JobFile
@@ -180,7 +181,7 @@ def read_sets(config: Config) -> dict[str, list[Line]]:
         long_form = long_form_sets(maker_of(config), style, params.checked(config.sampling))
         return {name: lines[:: config.bench.every] for name, lines in long_form.items()}
     for each in sorted(path.glob("*.jsonl")) if path.is_dir() else [path]:
-        with JobFile(each, None, config.prompt_field) as file:
+        with JobFile(each, None, Columns.of(config)) as file:
             if lines := list(islice(read_lines(file, style), 0, None, config.bench.every)):
                 sets[each.stem] = lines
         if bad := next((line for line in lines if line.error), None):

@@ -135,6 +135,9 @@ class NoExperts(RoutedExperts):
 
 @dataclass
 class NoStates(RecurrentCache):
+    def allocate(self, is_asleep: bool = False) -> None:
+        pass
+
     width: int
     positions: SettledPositions
 

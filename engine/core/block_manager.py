@@ -112,6 +112,12 @@ class BlockManager:
             self.pool.release(block)
         self.free_states.append(table.state)
 
+    def forget_prefixes(self) -> None:
+        """Empties the prefix cache. No sequence may be running."""
+        self.pool.forget_all()
+        if self.saved:
+            self.saved.pool.forget_all()
+
     def add_upkeep(self, builder: PacketBuilder) -> None:
         """Hands the next packet the copies and new window blocks that each stage must apply before it runs the rows."""
         if self.spares.moves:

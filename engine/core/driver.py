@@ -28,6 +28,7 @@ from spd.speculation.sampling.choosing import TokenChooser
 from spd.speculation.sampling.readback import Readback
 from spd.speculation.taps import Taps
 from spd.speculation.tree import Tree
+from spd.stages.execution.keeper import Keeper
 from spd.stages.execution.stage import Stage
 from spd.stages.loading.loader import LoadedModel
 
@@ -44,7 +45,7 @@ class Driver:
 
     def __post_init__(self) -> None:
         topology, stage, target, policy = self.topology, self.stage, self.target, self.policy
-        self.totals = Totals()
+        self.totals, self.keeper = Totals(), Keeper(target, stage)
         self.gain: Gain | None = None  # It needs the times of start-up.
         # On a CPU, reading the target's tokens costs no device sync. The driver can therefore read them before it
         # drafts, and skip the sequences whose drafts are about to be dropped.

@@ -8,7 +8,7 @@ from spd.engine.core.masks import MaskThreads
 from spd.engine.core.prefixes import grouped
 from spd.engine.core.shares import Shares
 from spd.engine.requests.request import Request
-from spd.stages.errors import GenerationError
+from spd.stages.errors import GenerationError, InputError
 
 
 class Engine:
@@ -28,7 +28,7 @@ class Engine:
         """
         self._driver, self._scheduler, self._lossless = driver, driver.scheduler, lossless
         self.enter, self._guard = enter, guard
-        self._is_running = self._has_failed = False
+        self._is_running = self._has_failed = self.is_asleep = False
         device = driver.target.backend.device.type
         self._shares, self._masks = Shares(driver.scheduler, device), MaskThreads(driver.scheduler, device)
 
@@ -59,6 +59,8 @@ class Engine:
         return grouped(requests) if self._scheduler.blocks.shares else requests
 
     def add(self, request: Request) -> None:
+        if self.is_asleep:
+            raise InputError("This LLM is asleep. Call wake_up() first.")
         request.lossless = self._lossless
         self._scheduler.waiting += (sequence for sequence in request.sequences if not sequence.finish_reason)
 

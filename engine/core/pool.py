@@ -66,6 +66,10 @@ class Pool:
             del self._idle[place]
             self._discard(place)
 
+    def forget_all(self) -> None:
+        for place in list(self._keys):
+            self.forget(place)
+
     def _discard(self, place: int) -> None:
         self._empty.append(place)
         if self._on_emptied:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 
 from spd.engine.core.engine import Engine
+from spd.engine.requests.pieces import Piece, Pieces
 from spd.engine.requests.request import Request
 from spd.stages.errors import GenerationError
 
@@ -93,12 +94,11 @@ class SharedEngine:
                 yield finished.popleft()
         self.settle()
 
-    def stream(self, request: Request) -> Generator[str, None, None]:
-        text, pieces = request.sequences[0].stream, list[str]()
-        assert text
+    def stream(self, request: Request) -> Generator[Piece, None, None]:
+        text, pieces = Pieces(request.sequences[0]), list[Piece]()
 
         def has_news() -> bool:
-            pieces[:] = filter(None, [text.take()])
+            pieces[:] = [] if (piece := text.take()) is None else [piece]
             return bool(pieces) or not request.unfinished
 
         with self._added([request]):
@@ -117,6 +117,11 @@ class SharedEngine:
             engine = self._entered()
             if abort_all or not engine.has_unfinished:
                 engine.drain()
+
+    def between_ticks(self, work: Callable[[], None]) -> None:
+        with ctrl_c_between_ticks(), self.turn:
+            self._entered()
+            work()
 
     @contextmanager
     def _added(self, requests: Sequence[Request]) -> Iterator[None]:

@@ -33,6 +33,8 @@ class Totals:
     resumed_tokens: int = 0  # of unfinished answers that an earlier run had saved
     cut_at_max_tokens: int = 0  # samples
     cut_at_context: int = 0
+    cut_at_repetition: int = 0
+    stopped: int = 0  # samples that ended at a stop token or string
 
     def add_tick(self, seconds: float, prefilling: bool, decoding: bool, tokens: int) -> None:
         if prefilling:
@@ -67,6 +69,8 @@ class Totals:
             self.kept_mismatches += kept_mismatches
             self.passes += sequence.passes
             self.preemptions += sequence.preemptions
+            self.stopped += sequence.finish_reason == "stop"
+            self.cut_at_repetition += sequence.finish_reason == "repetition"
             if sequence.finish_reason == "length" and request.settings["max_tokens"] != 0:
                 is_at_limit = sequence.generated == request.settings["max_tokens"]
                 self.cut_at_max_tokens += is_at_limit
@@ -87,6 +91,16 @@ class Totals:
         }
 
 
+def finish_reasons(totals: dict[str, Any]) -> str:
+    counts = {
+        "stop": totals["stopped"],
+        "length": totals["cut_at_max_tokens"] + totals["cut_at_context"],
+        "repetition": totals["cut_at_repetition"],
+        "error": totals["failed"],
+    }
+    return " ".join(f"{reason}={count}" for reason, count in counts.items() if count)
+
+
 def summary(report: dict[str, Any], first_tokens: int = 0) -> str:
     parts = [f"{report['completion_tokens']} tokens"]
     if report["requests"] != 1 or report["failed"]:
@@ -95,7 +109,10 @@ def summary(report: dict[str, Any], first_tokens: int = 0) -> str:
         parts[-1] += f" after {report['resumed_tokens']} saved ones"
     if report["resumed"]:
         parts.insert(0, f"{report['resumed']} already done")
-    for key, limit in {"cut_at_max_tokens": "max_tokens", "cut_at_context": "the context's end"}.items():
+    if report["requests"] > 1 and (reasons := finish_reasons(report)):
+        parts.append(reasons)
+    limits = {"cut_at_max_tokens": "max_tokens", "cut_at_context": "the context's end", "cut_at_repetition": "a loop"}
+    for key, limit in limits.items():
         if count := report[key]:
             parts.append(f"{count} answer{'s' * (count > 1)} cut at {limit}")
     if report["decode_tokens_per_second"]:

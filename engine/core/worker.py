@@ -9,7 +9,8 @@ from torch import Tensor
 
 from spd.comm.transport import Transport
 from spd.comm.watchdog import Step
-from spd.engine.planning.topology import STOP, Coordinate, Topology, read_message
+from spd.engine.planning.topology import STOP, Call, Coordinate, Topology, is_call, read_message, value_message
+from spd.stages.execution.keeper import Keeper
 from spd.stages.execution.stage import Stage
 from spd.stages.loading.loader import LoadedModel
 from spd.stages.packet import Packet
@@ -26,18 +27,20 @@ class Worker:
 
     def __post_init__(self) -> None:
         self._before, self._after = (self.topology.worker_beside(self.coordinate, step) for step in (-1, 1))
+        self.keeper = Keeper(self.target, self.stage)
 
     def serve(self) -> Iterator[Any]:
         """Runs packets until the driver sends STOP, and yields each value that the driver shares with all ranks."""
         while (content := self.step_once()) is not STOP:
-            if not isinstance(content, Packet):
+            if not isinstance(content, Packet | Call):
                 yield content
 
     def step_once(self) -> Any:
         """Takes one message and passes it on. Returns its content, after running it if it is a packet."""
         message = self.transport.take(self.topology.driver if self._before is None else self._before)
-        if self._after is not None:
-            self.transport.post(self._after, message)
+        if is_call(message):
+            return self._answer(message)
+        self._pass_on(message)
         if message == STOP:
             return STOP
         content = read_message(message)
@@ -45,6 +48,19 @@ class Worker:
             with torch.inference_mode():
                 self._run(content)
         return content
+
+    def _pass_on(self, message: bytes) -> None:
+        if self._after is not None:
+            self.transport.post(self._after, message)
+
+    def _answer(self, message: bytes) -> Call:
+        call: Call = read_message(message)
+        if not call.in_turn:
+            self._pass_on(message)
+        self.transport.post(self.topology.driver, value_message(self.keeper.call(call.name, call.argument)))
+        if call.in_turn:
+            self._pass_on(message)
+        return call
 
     def _run(self, packet: Packet) -> None:
         hidden = None

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from spd.configs.schema import Config
+from spd.engine.jobs.template import PromptTemplate
 from spd.engine.protocols.lines import KNOWN_KEYS, OTHER_NAMES, PROMPT_KEYS, mistake_in, plain_name, unused_key
 from spd.engine.protocols.openai import ENVELOPE_KEYS, is_batch_line
 from spd.engine.protocols.records import Record
@@ -20,6 +22,15 @@ SETTING_KEYS = frozenset(KNOWN_KEYS) - {"id", *PROMPT_KEYS}
 class Columns:
     prompt_field: str | None = None
     setting_fields: list[str] | None = None  # With None, a column's name decides.
+    template: PromptTemplate | None = None
+
+    @classmethod
+    def of(cls, config: Config) -> "Columns":
+        if config.prompt_template is None:
+            return cls(config.prompt_field, config.setting_fields)
+        if config.prompt_field:
+            raise InputError("prompt_field and a prompt template each make the prompt. Leave one of them out.")
+        return cls(None, config.setting_fields or [], PromptTemplate(config.prompt_template))
 
     def __post_init__(self) -> None:
         for name in self.setting_fields or ():
@@ -35,12 +46,15 @@ class Columns:
         return frozenset({"id", *PROMPT_KEYS, *listed})
 
     def read(self, record: Record) -> Record:
-        if isinstance(record.value, str):
-            return record._replace(value={"prompt": record.value})
+        if is_bare := isinstance(record.value, str):
+            record = record._replace(value={"prompt": record.value})
         if not isinstance(record.value, dict):
             return record
-        if self.prompt_field:
-            record = _renamed(record, self.prompt_field)
+        record = record._replace(row=record.row or record.value)
+        if self.template:
+            record = _rendered(record, self.template)._replace(is_derived=True)
+        elif self.prompt_field and not is_bare:
+            record = _renamed(record, self.prompt_field)._replace(is_derived=self.prompt_field != "prompt")
         if self.setting_fields is None:
             return record
         value = {plain_name(key) if key in self.setting_fields else key: each for key, each in record.value.items()}
@@ -50,6 +64,8 @@ class Columns:
 
     def check(self, records: Iterable[Record]) -> None:
         """A dataset was not written for spd, so a column that has a setting's name may be something else."""
+        if self.template:
+            self.template.check(records)
         if not self.setting_fields and (self.setting_fields is not None or not self.prompt_field):
             return
         found: dict[str, None] = {}
@@ -72,14 +88,23 @@ def _may_be_setting(key: str, line: dict[str, Any]) -> bool:
     return key not in KNOWN_KEYS and mistake_in(key, line) is not None
 
 
+def _as_metadata(row: dict[str, Any]) -> dict[str, Any]:
+    """Renames the columns that would pass for the prompt."""
+    return {unused_key(key, row) if key in PROMPT_KEYS else key: cell for key, cell in row.items()}
+
+
+def _rendered(record: Record, template: PromptTemplate) -> Record:
+    try:
+        prompt, error = template.render(record.value), None
+    except InputError as failure:
+        prompt, error = "", str(failure)
+    return record._replace(value=_as_metadata(record.value) | {"prompt": prompt}, error=record.error or error)
+
+
 def _renamed(record: Record, field: str) -> Record:
-    """Moves the named field to the prompt's own key. Whatever else has such a key becomes metadata."""
-    value = dict(record.value)
-    prompt, has_prompt = value.get(field), field in value
-    value.pop(field, None)
-    for key in [key for key in PROMPT_KEYS if key in value]:
-        value[unused_key(key, value)] = value.pop(key)
-    if not has_prompt:
+    """Moves the named field to the prompt's own key."""
+    prompt, value = record.value.get(field), _as_metadata({k: v for k, v in record.value.items() if k != field})
+    if field not in record.value:
         return record._replace(value=value, error=record.error or f"The line has no {field!r}. Add it.")
     kinds = {dict: "messages", int: "prompt_token_ids", str: "turns"}
     key = kinds.get(type(prompt[0]), "prompt") if isinstance(prompt, list) and prompt else "prompt"

@@ -20,7 +20,7 @@ MOST_TRIED = 1 << 16  # the largest earlier `max_tokens` that is found; trying t
 # The first release ignored these.
 LATER_SETTINGS = (
     "skip_special_tokens", "include_stop_str_in_output", "truncate_prompt_tokens", "prompt_logprobs",
-    *params.CONSTRAINTS,
+    "thinking_token_budget", "repetition_detection", *params.CONSTRAINTS,
 )  # fmt: skip
 
 Reading = tuple[Line, dict[str, Any]]  # a line, and its resolved settings

@@ -3,18 +3,23 @@
 import logging
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
+from spd.engine.core.totals import finish_reasons
 from spd.engine.jobs import fingerprint
+from spd.engine.jobs.forecast import Forecast
 from spd.engine.jobs.output import Output, OutputChanged, OutputError
-from spd.engine.jobs.reader import JobFile
+from spd.engine.jobs.paths import lines_path
 from spd.engine.jobs.resume import Resume
 from spd.engine.jobs.unfinished import Unfinished
 from spd.engine.jobs.work import Work
 from spd.engine.protocols.lines import Line, read_line
 from spd.engine.protocols.openai import BatchLine, is_batch_line
+from spd.engine.protocols.records import Record
 from spd.engine.requests.prompts import Style
 from spd.engine.requests.request import Request
 from spd.engine.runtime.pipeline import Pipeline
@@ -27,12 +32,17 @@ MOST_ERRORS_SHOWN = 10
 CONFIRM_SECONDS = 0.1  # A stop may come in the middle of a tick, so it saves what was last confirmed between two.
 
 
-def read_lines(file: JobFile, style: Style, all_turns: bool = False) -> Iterator[Line]:
+def read_lines(file: Iterable[Record], style: Style, all_turns: bool = False) -> Iterator[Line]:
+    return (line for _, line in _read(file, style, all_turns))
+
+
+def _read(file: Iterable[Record], style: Style, all_turns: bool) -> Iterator[tuple[Record, Line]]:
     kind = Line
     for record in file:
         if isinstance(record.value, dict):  # an unreadable line gets its error in the format of the line before it
             kind = BatchLine if is_batch_line(record.value) else Line
-        yield read_line(record, kind(record.line, record.number, style=style, all_turns=all_turns))
+        line = kind(record.line, record.number, style=style, all_turns=all_turns, file=record.file)
+        yield record, read_line(record, line)
 
 
 def read_shard(text: str | None) -> tuple[int, int]:
@@ -46,10 +56,12 @@ class Job:
     """One run of a job file. Making it checks the file against the output, before the model needs to be loaded."""
 
     def __init__(
-        self, pipeline: Pipeline, file: JobFile, output: Output, sampling: dict[str, Any], style: Style
+        self, pipeline: Pipeline, file: Iterable[Record], output: Output, sampling: dict[str, Any], style: Style
     ) -> None:
         self._pipeline, self._file, self._output = pipeline, file, output
-        self._sampling, self._style = sampling, style
+        self._sampling, self._style, self._limit = sampling, style, pipeline.config.limit
+        named = Path(str(pipeline.config.output))
+        self._table = named if lines_path(named) != named else None
         self._shard, self._shards = read_shard(pipeline.config.shard)
         self._resume = Resume(pipeline, output, sampling, style)
         self._ledger = self._resume.ledger
@@ -57,6 +69,8 @@ class Job:
         self._kept = 0  # the lines that keep a result although they are no longer valid
         self._running: dict[Request, Work] = {}
         self._handled = 0  # the lines that the progress display has yet to count
+        self._forecast = Forecast()
+        self._left: float | None = None  # its latest estimate, in seconds
         self._confirmed_at = 0.0
         self._unsynced = False
         self._total, self._done = self._resume.check(self._lines())
@@ -65,8 +79,8 @@ class Job:
         """Answers the remaining lines. With `echo`, each request's first sequence also streams to stdout."""
         totals = self._pipeline.totals
         totals.requests = totals.failed = totals.resumed = 0  # A job that has started over counts its lines again.
-        self._resume.begin(self._lines(every_shard=True))
-        self._unfinished.load(self._ledger.is_open)
+        self._resume.begin((line, settings) for _, line, settings in self._all_lines())
+        self._unfinished.load(self._may_be_open)
         with Progress("job", self._total, "requests", self._done, shown=not echo) as progress, closing(self._ledger):
             try:
                 self._answer_all(progress, echo)
@@ -79,7 +93,12 @@ class Job:
                 raise
             self._save_unfinished()
             self._resume.end()
-            self._output.put_schema_first()
+            if self._table:
+                from spd.engine.jobs.table_output import write_table  # Importing Arrow takes time and memory.
+
+                write_table(self._table, self._output.path, self._in_order)
+            else:
+                self._output.put_schema_first()
         if self._kept > MOST_ERRORS_SHOWN:
             log.warning("%d lines in all keep their answers although they are no longer valid.", self._kept)
 
@@ -93,6 +112,7 @@ class Job:
                 for request in finished:
                     work = self._running.pop(request)
                     work.waiting -= 1
+                    self._forecast.finished(request)
                     for following in self._advance(work):
                         engine.add(following)
                 self._sync()
@@ -121,15 +141,32 @@ class Job:
         parts.append(f"{totals.tokens_so_far / progress.seconds:.1f} tokens/s")
         if totals.acceptance is not None:
             parts.append(f"acceptance {totals.acceptance:.2f}")
-        progress.advance(self._handled, ", ".join(parts))
+        parts += filter(None, [finish_reasons(vars(totals))])
+        if progress.is_due:
+            lines = progress.left - self._handled - len(set(self._running.values()))
+            self._left = self._forecast.seconds(self._running, lines, totals.tokens_so_far / progress.seconds)
+        progress.advance(self._handled, ", ".join(parts), self._left, self._forecast.is_upper_bound)
         self._handled = 0
 
-    def _lines(self, every_shard: bool = False) -> Iterator[tuple[Line, dict[str, Any]]]:
+    def _may_be_open(self, key: str) -> bool:
+        """The lines beyond a limit have not been read."""
+        return self._ledger.is_open(key) or (self._limit is not None and not self._ledger.is_claimed(key))
+
+    def _lines(self) -> Iterator[tuple[Line, dict[str, Any]]]:
+        """Yields the lines that this run answers."""
+        own = islice(self._all_lines(), self._shard, self._limit, self._shards)
+        return ((line, settings) for _, line, settings in own)
+
+    def _all_lines(self) -> Iterator[tuple[Record, Line, dict[str, Any]]]:
         """Yields each line with its resolved settings. If lines share an id, all after the first valid one fail.
 
         That holds across shards, so that their outputs together are the output of the whole job.
         """
-        for place, line in enumerate(read_lines(self._file, self._style, self._pipeline.config.all_turns)):
+        for place, (record, line) in enumerate(_read(self._file, self._style, self._pipeline.config.all_turns)):
+            if self._table:
+                if isinstance(line, BatchLine):
+                    raise InputError(f"{line.place} is an OpenAI batch line, whose answer is no row. Write to .jsonl.")
+                line.metadata = {}  # The table takes it from the input.
             settings: dict[str, Any] = {}
             if not line.error:
                 try:
@@ -137,8 +174,10 @@ class Job:
                     self._ledger.claim_id(place, line)
                 except InputError as error:
                     line.error = str(error)
-            if every_shard or place % self._shards == self._shard:
-                yield line, settings
+            yield record, line, settings
+
+    def _in_order(self) -> Iterator[tuple[Record | None, dict[str, Any]]]:
+        return self._resume.in_order((record, line) for record, line, _ in self._all_lines())
 
     def _requests(self, progress: Progress) -> Iterator[Request]:
         resume = self._resume
@@ -163,7 +202,7 @@ class Job:
             self._handled += 1
             self._kept += 1
             if self._kept <= MOST_ERRORS_SHOWN:
-                log.warning("line %d keeps its answer, but would now fail: %s", line.line, one_line(line.error))
+                log.warning("%s keeps its answer, but would now fail: %s", line.place, one_line(line.error))
 
     def _advance(self, work: Work) -> list[Request]:
         """Returns the line's next requests, once its last ones have finished. If there are none, it writes the line."""
@@ -199,7 +238,7 @@ class Job:
             if mark := self._resume.format1_mark(line, work.settings, lambda x: unfinished.has(line.key, x, requests)):
                 work.marks.append(mark)
             else:
-                log.warning("line %d has changed since its unfinished answer was saved, so it starts again.", line.line)
+                log.warning("%s has changed since its unfinished answer was saved, so it starts again.", line.place)
         pieces = work.earlier_pieces()
         for number, request in enumerate(requests, before):
             request.lossless = self._pipeline.method.lossless
@@ -207,13 +246,14 @@ class Job:
         requests = [request for request in requests if request.unfinished]
         self._running |= dict.fromkeys(requests, work)
         work.waiting = len(requests)
+        self._forecast.begun(requests, is_new_line=not before)
         return requests
 
     def _refuse(self, line: Line, reason: str, done: list[list[Request]] | None = None, mark: str = "") -> None:
         """Writes an error line, unless the output has this very one, or a result. `done` has the turns before it."""
         self._count(failed=True)
         if self._pipeline.totals.failed <= MOST_ERRORS_SHOWN:
-            log.warning("line %d: %s", line.line, one_line(reason))
+            log.warning("%s: %s", line.place, one_line(reason))
         if not self._resume.result(line) and (mark or not self._resume.has_error(line)):
             mark = mark or self._resume.error_mark(line)
             line.error = reason

@@ -1,7 +1,7 @@
 """What a job knows of its ids and of its output's lines. It is a temporary database on disk, so memory stays flat."""
 
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from spd.engine.jobs.output import Written
 from spd.engine.protocols.lines import Line
@@ -17,6 +17,7 @@ class Ledger:
             create table seen (key blob primary key, place int, line int);
             create table results (key blob primary key, start int, digest blob, fingerprint text, cut int);
             create table errors (fingerprint text, digest blob, primary key (fingerprint, digest));
+            create table failures (key blob, start int, digest blob, primary key (key, start));
             create table outdated (digest blob primary key);
             """
         )
@@ -28,10 +29,12 @@ class Ledger:
 
     def note_output(self, lines: Iterable[Written]) -> None:
         """An answer that was cut is outdated by a later one with its id, which went on from it."""
-        self._database.executescript("delete from results; delete from errors; delete from outdated;")
+        for table in ("results", "errors", "failures", "outdated"):
+            self._run(f"delete from {table}")
         for offset, digest, key, mark, failed, is_cut in lines:
             if failed:
                 self._run("insert or ignore into errors values (?, ?)", (mark, digest))
+                self._run("insert into failures values (?, ?, ?)", (_blob(key), offset, digest))
                 self.error_versions.add(mark.partition("-")[0])
                 continue
             if (before := self.answered(key)) and before.is_cut and before.digest != digest:
@@ -48,6 +51,22 @@ class Ledger:
     def answered(self, key: str) -> Written | None:
         row = self._run("select start, digest, fingerprint, cut from results where key = ?", (_blob(key),)).fetchone()
         return Written(row[0], row[1], key, row[2], False, bool(row[3])) if row else None
+
+    def failures(self, key: str) -> list[Written]:
+        rows = self._run("select start, digest from failures where key = ?", (_blob(key),))
+        return [Written(start, digest, key, "", True, False) for start, digest in rows]
+
+    def forget(self, line: Written) -> None:
+        table = "failures" if line.failed else "results"
+        self._run(f"delete from {table} where key = ? and start = ?", (_blob(line.key), line.offset))
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._any("results") or self._any("failures"))
+
+    def results(self) -> Iterator[Written]:
+        for start, digest, mark, cut in self._run("select start, digest, fingerprint, cut from results order by start"):
+            yield Written(start, digest, "", mark, False, bool(cut))
 
     def models(self) -> list[tuple[str, str]]:
         """Returns the distinct versions and models in the results' fingerprints."""

@@ -50,14 +50,11 @@ class JobFile:
     """
 
     def __init__(
-        self,
-        path: Path,
-        content: IO[bytes] | None = None,
-        prompt_field: str | None = None,
-        setting_fields: list[str] | None = None,
+        self, path: Path, content: IO[bytes] | None = None, columns: Columns | None = None, is_shard: bool = False
     ) -> None:
-        self.path, self._prompt_field = path, prompt_field
-        self._columns = Columns(prompt_field, setting_fields)
+        """A shard may be empty, and its columns are checked with those of the others."""
+        self.path, self._columns = path, columns or Columns()
+        self._prompt_field = self._columns.prompt_field
         try:
             self._file: IO[bytes] = content or path.open("rb")
         except OSError as error:
@@ -66,8 +63,10 @@ class JobFile:
         self._given_stamp = stamp(path) if path.is_file() and not content else None
         try:
             self._format = self._prepare()
-            self._require_prompts()
-            self._columns.check(self)
+            if not self._columns.template:
+                self._require_prompts(is_shard)
+            if not is_shard:
+                self._columns.check(self)
         except BaseException:
             self._file.close()
             raise
@@ -129,7 +128,8 @@ class JobFile:
         if start.startswith(ZIP) or "\0" in text[:64]:
             raise InputError(f"input={self.path} is not text. Give JSON Lines, CSV, TSV, Parquet or plain text.")
         suffix = name.suffix.lower()
-        if suffix == ".txt" and self._prompt_field and not LOOKS_LIKE_JSON.match(text):
+        has_columns = self._prompt_field or (self._columns.template and self._columns.template.columns - {"prompt"})
+        if suffix == ".txt" and has_columns and not LOOKS_LIKE_JSON.match(text):
             return ".tsv"  # as spreadsheets name it
         return suffix if suffix in (".csv", ".tsv", ".txt") and not LOOKS_LIKE_JSON.match(text) else ".json"
 
@@ -149,7 +149,7 @@ class JobFile:
                 "so far are intact: run the same command again."
             )
 
-    def _require_prompts(self) -> None:
+    def _require_prompts(self, may_be_empty: bool) -> None:
         """Refuses a file in which no line even tries to be a request, so that it does not get an error for each."""
         first, telling = None, {*PROMPT_KEYS, *(() if self._prompt_field else ("body", "url"))}
         for record in self:
@@ -157,6 +157,8 @@ class JobFile:
                 return
             first = first or record
         if first is None:
+            if may_be_empty:
+                return
             each = {".json": "one JSON object on each line", ".txt": "one prompt on each line"}
             raise InputError(
                 f"input={self.path} holds no requests. Write {each.get(self._format, 'a row for each prompt')}."

@@ -1,8 +1,9 @@
 """Compares a job's lines with what its output already holds."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
+from itertools import takewhile
 from math import inf
 from typing import Any, NoReturn
 
@@ -12,6 +13,7 @@ from spd.engine.jobs.ledger import Ledger
 from spd.engine.jobs.model_hash import model_hash
 from spd.engine.jobs.output import Output, Written
 from spd.engine.protocols.lines import Line
+from spd.engine.protocols.records import Record
 from spd.engine.requests.prompts import Style
 from spd.engine.runtime.pipeline import Pipeline
 from spd.stages.errors import InputError
@@ -98,6 +100,17 @@ class Resume:
         if self.ledger.is_outdated():
             self._output.remove(self.ledger.is_outdated)
 
+    def in_order(self, lines: Iterable[tuple[Record, Line]]) -> Iterator[tuple[Record | None, dict[str, Any]]]:
+        """Yields the output's entry for each line that has one, and then the results of lines that are gone."""
+        ledger, read = self.ledger, self._output.read
+        ledger.note_output(self._output.written())
+        for record, line in takewhile(lambda _: not ledger.is_empty, lines):
+            errors = (each for each in ledger.failures(line.key) if read(each).get("line") == line.line)
+            if entry := self.result(line) or next(errors, None):
+                ledger.forget(entry)
+                yield record, read(entry)
+        yield from ((None, read(entry)) for entry in ledger.results())
+
     def _error_marks(self, line: Line) -> list[str]:
         return [self.error_mark(line, version) for version in self.ledger.error_versions]
 
@@ -106,7 +119,7 @@ class Resume:
 
     def _compared(self, result: Written, line: Line, settings: dict[str, Any]) -> list[list[Earlier]]:
         """Raises unless the line would get this result again, or a longer one. Returns its samples, if they matter."""
-        earlier, limit, what = result.fingerprint, settings["max_tokens"], f"id {line.id!r} (line {line.line})"
+        earlier, limit, what = result.fingerprint, settings["max_tokens"], f"id {line.id!r} ({line.place})"
         if not earlier.startswith(format1.VERSION):
             if changed := fingerprint.changes(earlier, self.mark(line, settings)):
                 self._refuse(what, changed)

@@ -35,7 +35,7 @@ def plain_text(text: IO[str]) -> Iterator[Record]:
 
 def delimited(text: IO[str], columns: Columns, usual: str) -> Iterator[Record]:
     """Reads CSV or TSV. `usual` is the separator that the file's name suggests."""
-    skipped, splitter = _find_header(text, columns.prompt_field, usual)
+    skipped, splitter = _find_header(text, columns, usual)
     text.seek(0)
     rows = splitter.rows(islice(text_lines(text), skipped, None))
     _, header = next(rows)
@@ -53,10 +53,11 @@ def parquet(file: IO[bytes], columns: Columns) -> Iterator[Record]:
     try:
         table = ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
         names = _column_names(table.schema_arrow.names, columns)
+        types = dict(zip(names, table.schema_arrow.types, strict=True))
         for number, (cells, error) in enumerate(_parquet_rows(table), 1):
             # Dates, decimals and bytes become text, because they are copied to the output as JSON.
-            value = json.loads(json.dumps(dict(zip(names, cells, strict=True)), default=str))
-            yield Record(number, number, value, error)
+            row = dict(zip(names, cells, strict=True))
+            yield Record(number, number, json.loads(json.dumps(row, default=str)), error, row=row, types=types)
     except MemoryError as error:
         raise InputError(
             "A page of the job file does not fit in memory. Write the Parquet file again, with smaller row groups."
@@ -77,19 +78,21 @@ def _parquet_rows(table: Any) -> Iterator[tuple[Iterable[Any], str | None]]:
                     yield [cell[0].as_py() if cell.nbytes < 1 << 16 else None for cell in piece.columns], ROW_TOO_LONG
 
 
-def _find_header(text: IO[str], prompt_field: str | None, usual: str) -> tuple[int, Splitter]:
+def _find_header(text: IO[str], columns: Columns, usual: str) -> tuple[int, Splitter]:
     """Returns how many lines stand above the first one that names a prompt's column, and how that one is split."""
-    wanted = {plain_name(prompt_field)} if prompt_field else set(PROMPT_KEYS)
+    names = sorted(columns.template.columns) if columns.template else [columns.prompt_field or "prompt"]
+    wanted = set(map(plain_name, names if columns.template or columns.prompt_field else PROMPT_KEYS))
     lines = []
     for record in islice(text_lines(text), HEADER_WITHIN):
         lines.append(line := (record.value or "")[: 1 << 16])
         splits = {each: next(csv.reader([line], delimiter=each, skipinitialspace=True)) for each in usual + SEPARATORS}
-        if fitting := [each for each, cells in splits.items() if wanted & {plain_name(x).strip('"') for x in cells}]:
+        fitting = [each for each, cells in splits.items() if wanted & {plain_name(x).strip('"') for x in cells}]
+        if fitting := fitting if wanted else [*splits] * bool(line.strip()):
             return record.line - 1, Splitter(max(fitting, key=lambda each: len(splits[each])), line)
     first = next((line.strip() for line in lines if line.strip()), "")
     raise InputError(
-        f"The job file has no column named {prompt_field or 'prompt'!r}: it starts with {first!r:.200}. "
-        "Give it a header, and name the prompts' column with prompt_field=."
+        f"The job file has no column named {' or '.join(map(repr, names))}: it starts with {first!r:.200}. "
+        "Give it a header, and name the prompts' column with prompt_field=, or its columns in prompt_template=."
     )
 
 

@@ -15,7 +15,15 @@ from spd.stages.packet import Packet
 from spd.stages.partition import layer_ranges
 
 STOP = b""
-_PACKET, _VALUE = b"pack", b"json"
+_PACKET, _VALUE, _CALL = b"pack", b"json", b"call"
+
+
+class Call(NamedTuple):
+    """A method of every rank's `Keeper`. Each worker sends the driver its outcome."""
+
+    name: str
+    argument: Any
+    in_turn: bool  # whether a worker passes it on only once it is done
 
 
 def packet_message(packet: Packet) -> bytes:
@@ -26,11 +34,20 @@ def value_message(value: Any) -> bytes:
     return _VALUE + json.dumps(value).encode()
 
 
+def call_message(call: Call) -> bytes:
+    return _CALL + json.dumps(call).encode()
+
+
+def is_call(message: bytes) -> bool:
+    return message.startswith(_CALL)
+
+
 def read_message(message: bytes) -> Any:
-    """Decodes a message into a Packet or a JSON value, such as one that the driver shares with every rank."""
+    """Decodes a message into a Packet, a Call or a JSON value, such as one that the driver shares with every rank."""
     if message.startswith(_PACKET):
         return Packet(message[len(_PACKET) :])
-    return json.loads(message[len(_VALUE) :])
+    value = json.loads(message[len(_VALUE) :])
+    return Call(*value) if is_call(message) else value
 
 
 class Coordinate(NamedTuple):

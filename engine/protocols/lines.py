@@ -41,7 +41,7 @@ OTHER_NAMES = {
 }  # fmt: skip
 OUTPUT_KEYS = ("id", "text", "token_ids", "finish_reason", "usage", "stats", "choices", "logprobs", "error",
                "line", "fingerprint", "custom_id", "prompt_logprobs")  # fmt: skip
-PARSED_KEYS = ("reasoning", "tool_calls", "content")
+PARSED_KEYS = ("reasoning", "tool_calls", "content", "stop_reason")
 MOST_TURNS = 1024
 
 
@@ -64,6 +64,11 @@ class Line:
     all_turns: bool = False
     later_turns: list[str] | None = None  # the questions after the first, if the line has `turns` and all are answered
     cache_salt: str = ""
+    file: str | None = None  # if the job has several
+
+    @property
+    def place(self) -> str:
+        return f"line {self.line}" + (f" of {self.file}" if self.file else "")
 
     @property
     def key(self) -> str:
@@ -165,7 +170,8 @@ class Line:
         return {"turn_results": list(map(_fields, turns))}
 
     def refusal(self) -> dict[str, Any]:
-        return {"id": self.id, "line": self.line, "error": self.error} | self.metadata
+        error = f"{self.file}: {self.error}" if self.file else self.error
+        return {"id": self.id, "line": self.line, "error": error} | self.metadata
 
 
 def _fields(requests: list[Request]) -> dict[str, Any]:

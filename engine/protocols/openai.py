@@ -21,7 +21,7 @@ TOKENS_KEY = "spd_token_ids"  # Beside an answer that was cut, each choice's tok
 ENVELOPE_KEYS = ("custom_id", "method", "url", "body")
 BODY_KEYS = (
     "messages", "prompt", "max_completion_tokens", "top_logprobs", "chat_template_kwargs", "echo", *params.NAMES,
-    *TEMPLATE_KEYS,
+    *TEMPLATE_KEYS, "return_token_ids",
 )  # fmt: skip
 # These are accepted and ignored, because they do not affect the answer.
 LABELS = (
@@ -44,6 +44,7 @@ class BatchLine(Line):
     url: str = CHAT
     echo: bool = False
     lists_prompt: bool = False  # whether prompt_logprobs is asked for by name, and not only through `echo`
+    returns_ids: bool = False
 
     @property
     def options(self) -> dict[str, Any]:
@@ -94,10 +95,9 @@ class BatchLine(Line):
         if body.get("top_logprobs") and body.get("logprobs") is not True:
             raise InputError('top_logprobs needs "logprobs": true.')
         self.settings = params.checked(settings)
+        self.returns_ids = flag(body, "return_token_ids")
         if self.url == COMPLETIONS:
-            if not isinstance(body.get("echo"), bool | None):
-                raise InputError(f"echo must be true or false, not {body['echo']!r:.80}.")
-            self.echo = bool(body.get("echo"))
+            self.echo = flag(body, "echo")
             self.style = replace(self.style, chat=False, system_prompt=None, chat_template_kwargs={})
         else:
             self.read_style(body, ["chat_template_kwargs"])
@@ -153,14 +153,27 @@ class BatchLine(Line):
                 else:
                     fields["logprobs"] = (speller.chat if chat else speller.completion)(sequence.logprobs)
                 fields["finish_reason"] = finish_reason(choice.finish_reason, bool(choice.tool_calls))
+                fields["stop_reason"] = choice.stop_reason
+                if self.returns_ids:
+                    fields |= {"token_ids": choice.token_ids} | ({} if chat else {"prompt_token_ids": request.prompt})
                 choices.append(fields | ({"prompt_logprobs": map(as_entry, scores)} if self.lists_prompt else {}))
-        return {"choices": choices, "usage": usage_of(results)}
+        return {"choices": choices, "usage": usage_of(results)} | self.prompt_ids(requests)
+
+    def prompt_ids(self, requests: list[Request]) -> dict[str, Any]:
+        """As in vLLM, a chat has them at the top, and a completion in each choice."""
+        return {"prompt_token_ids": requests[0].prompt} if self.returns_ids and self.url == CHAT else {}
 
     def refusal(self) -> dict[str, Any]:
         """Returns the error line. Clients check either the status code or the top-level error, so both are set."""
-        message = f"line {self.line}: {self.error}"
+        message = f"{self.place}: {self.error}"
         error = {"code": "invalid_request", "message": message}
         return self._envelope(400, error_body(message), error) | {"line": self.line}
+
+
+def flag(body: dict[str, Any], name: str) -> bool:
+    if not isinstance(body.get(name), bool | None):
+        raise InputError(f"{name} must be true or false, not {body[name]!r:.80}.")
+    return bool(body.get(name))
 
 
 def error_body(message: str, kind: str = "invalid_request_error", code: str | None = None) -> dict[str, Any]:

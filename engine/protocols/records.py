@@ -17,6 +17,10 @@ class Record(NamedTuple):
     value: Any = None
     error: str | None = None
     data: dict[str, Any] | None = None  # the columns that are metadata, whatever their names
+    row: dict[str, Any] | None = None  # every column, as the file has it
+    types: dict[str, Any] | None = None  # the columns' Arrow types, if the file states them
+    is_derived: bool = False  # whether the prompt is made from columns that have other names
+    file: str | None = None  # its path, if the job has several
 
 
 def text_lines(text: IO[str]) -> Iterator[Record]:

@@ -40,6 +40,7 @@ class FullText:
     def __init__(self, stops: StopStrings) -> None:
         self._stops = stops
         self._text = ""  # the longest end that may yet become a stop string
+        self.found = ""  # the last stop string that was completed
         self._places = [0]  # where each of its characters lies in the text that is shown, and where that text ends
 
     @property
@@ -53,7 +54,8 @@ class FullText:
         places = self._places + [end + count * is_shown for count in range(1, len(piece) + 1)]
         kept = self._stops.open_end(text, 0)
         self._text, self._places = text[kept:], places[kept:]
-        found = self._stops.first(text, old)
+        if found := self._stops.first(text, old):
+            self.found = text[slice(*found)]
         return found and (places[found[0]], places[found[1]])
 
 
@@ -80,6 +82,7 @@ class TextStream:
         self._characters = len(decode(context)) if context else 0  # how much of the window's text is accounted for
         self._taken = 0
         self._closed = False
+        self.stop: str | None = None  # the stop string that has ended the text
 
     @property
     def text(self) -> str:
@@ -104,10 +107,12 @@ class TextStream:
         if is_shown:
             self._extend([token], self._decode([*self._window, token]))
         found = self._stops.first(self._text, old)
-        if self._full:
-            found = self._full.add(self._text[old:] if is_shown else self._named.get(token, ""), is_shown) or found
+        stop = found and self._text[slice(*found)]
+        piece = self._text[old:] if is_shown else self._named.get(token, "")
+        if self._full and (spelt := self._full.add(piece, is_shown)):
+            found, stop = spelt, self._full.found
         if may_stop and found:
-            self._text, self._closed = self._text[: found[self._keeps_stop]], True
+            self._text, self._closed, self.stop = self._text[: found[self._keeps_stop]], True, stop
         return self._closed
 
     def close(self) -> None:

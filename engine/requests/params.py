@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from spd.configs.schema import SamplingParams
-from spd.engine.requests import structured, tools
+from spd.engine.requests import repetition, structured, tools
 from spd.engine.requests.foreign_fields import is_unapplied
 from spd.stages.errors import InputError, near_miss
 
@@ -77,6 +77,8 @@ RULES: dict[str, tuple[Any, Callable[[Any], bool], str]] = {
         '{"type": "allowed_tools", "allowed_tools": {"mode": "auto" or "required", "tools": [...]}}',
     ),
     "parallel_tool_calls": (True, lambda x: isinstance(x, bool), "true or false"),
+    "thinking_token_budget": (-1, _whole(-1), "a whole number from 0 up; -1 turns it off"),
+    "repetition_detection": ({}, lambda x: True, ""),  # `repetition.canonical` has checked it
 }
 NAMES = (*RULES, *structured.ALIASES)
 CONSTRAINTS = (
@@ -105,6 +107,8 @@ def checked(settings: SamplingParams | dict[str, Any]) -> dict[str, Any]:
             value = [value]
         elif name == "logit_bias":
             value = {str(token): bias for token, bias in structured.as_object(name, value).items()}
+        elif name == "repetition_detection":
+            value = repetition.canonical(structured.as_object(name, value or {}))
         elif isinstance(value, float) and value.is_integer() and not isinstance(built_in, float):
             value = int(value)  # spreadsheets and data frames write 64 as 64.0
         if not accept(value):

@@ -132,10 +132,11 @@ class RequestMaker:
 
     def build(self, order: Order) -> Request:
         tokenizer, tokens, settings, most = self.tokenizer, order.prompt, order.settings, order.settings["max_tokens"]
-        stop_tokens = frozenset(settings["stop_token_ids"]).union(() if settings["ignore_eos"] else self.eos_tokens)
+        reasons: dict[int, str | int] = {token: token for token in settings["stop_token_ids"]}
         # A skipped token has no text in which its stop string could be found.
         if tokenizer and settings["skip_special_tokens"]:
-            stop_tokens |= {tokenizer.special[stop] for stop in settings["stop"] if stop in tokenizer.special}
+            reasons |= {tokenizer.special[stop]: stop for stop in settings["stop"] if stop in tokenizer.special}
+        stop_tokens = frozenset(reasons).union(() if settings["ignore_eos"] else self.eos_tokens)
         return Request(
             order.id,
             tokens,
@@ -149,6 +150,7 @@ class RequestMaker:
             reply_form=order.shape["reply_form"],
             cache_salt=order.cache_salt,
             most_size=order.most_size,
+            stop_reasons=reasons,
         )
 
     def _is_chat(self, prompt: Any, style: Style) -> bool:

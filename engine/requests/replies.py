@@ -61,7 +61,7 @@ class TemplateParser:
 
     def _parse(self, text: str, finish_reason: str | None) -> list[Function]:
         calls = self._take(self._parser.feed(text))
-        if finish_reason == "length" and self._open_call is not None:
+        if finish_reason not in (None, "stop") and self._open_call is not None:
             self._parts["content"] += self._text[self._text.rfind(self._open_call) :] if self._open_call else ""
             return calls
         return calls + self._take(self._parser.finalize()[1]) if finish_reason else calls

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from spd.engine.requests import size
 from spd.engine.requests.detokenizer import TextStream
 from spd.engine.requests.logprobs import UNSCORED, as_entry
+from spd.engine.requests.repetition import LoopGuard
 from spd.engine.requests.replies import ReplyReader
 from spd.speculation.sampling.constraint import Constraint, Rules
 from spd.speculation.sampling.sampler import Sampler, digest
@@ -21,12 +22,13 @@ COUNTS = ("ticks", "drafted", "accepted", "kept_mismatches")
 class Choice:
     text: str
     token_ids: list[int]
-    finish_reason: str  # "stop" or "length", or "error" if the result has one
+    finish_reason: str  # "stop", "length", "repetition" or "abort", or "error" if the result has one
     logprobs: list[dict[str, Any]] | None = None
     # The parts of a text that has reasoning or tool calls. `content` is what remains, and is None if that is all of it.
     reasoning: str | None = None
     tool_calls: list[dict[str, Any]] | None = None
     content: str | None = None
+    stop_reason: str | int | None = None  # the stop string or the entry of `stop_token_ids` that ended it
 
 
 @dataclass
@@ -60,6 +62,10 @@ class Result:
     @property
     def finish_reason(self) -> str:
         return self.choices[0].finish_reason
+
+    @property
+    def stop_reason(self) -> str | int | None:
+        return self.choices[0].stop_reason
 
     @property
     def logprobs(self) -> list[dict[str, Any]] | None:
@@ -98,6 +104,7 @@ class Request:
     reply_form: dict[str, Any] | None = None  # what a ReplyReader needs, if answers may reason or call tools
     cache_salt: str = ""  # Requests with different salts share no cached prefix, and no guesses of the lookup.
     most_size: int = size.MOST_SIZE
+    stop_reasons: dict[int, str | int] = field(default_factory=dict)  # for the stop tokens that the user has named
     sequences: list["Sequence"] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -180,6 +187,8 @@ class Sequence:
         self.logprobs: list[bytes] | None = None if settings["logprobs"] is None else []  # packed, for each token
         self.has_started = False  # whether it has its first token
         self.finish_reason: str | None = None
+        self.stop_reason: str | int | None = None
+        self._guard: LoopGuard | None = None  # It is made on first use, so a sequence that waits takes no memory.
         self.first_tick = self.ticks = self.drafted = self.accepted = self.preemptions = 0
         self.passes = 0  # the packets that gave this sequence tokens, not counting the one with its first token
         self.kept_mismatches = 0  # the drafts that a lossy method kept although the target chose another token
@@ -249,19 +258,25 @@ class Sequence:
         elif request.size > request.most_size:
             self._refuse(size.too_large("has grown"))
         elif token in request.stop_tokens or (request.rules and token in request.rules.ends):
-            self.finish_reason = "stop"
+            self.finish_reason, self.stop_reason = "stop", request.stop_reasons.get(token)
             if stream and request.settings["include_stop_str_in_output"]:
                 stream.push(token, may_stop=False)
         elif stream and stream.push(token, length > self.sampler.first_stop_position):
-            self.finish_reason = "stop"
+            self.finish_reason, self.stop_reason = "stop", stream.stop
+        elif request.settings["repetition_detection"] and self._loops(token):
+            self.finish_reason = "repetition"
         elif length >= request.max_length:
             self.finish_reason = "length"
         else:
             return
         # A request may have thousands of sequences, which wait for the last one.
-        self.sampler.penalties = self.sampler.constraint = None
+        self.sampler.penalties = self.sampler.constraint = self._guard = None
         if stream:
             stream.close()
+
+    def _loops(self, token: int) -> bool:
+        self._guard = self._guard or LoopGuard(**self.request.settings["repetition_detection"])
+        return self._guard.push(token) and len(self.tokens) >= self.sampler.first_stop_position
 
     def _refuse(self, reason: str) -> None:
         self.finish_reason, self.request.error, self.request.is_refused = "error", reason, True
@@ -280,7 +295,7 @@ class Sequence:
     def choice(self) -> Choice:
         assert self.finish_reason
         text = self.stream.text if self.stream else ""
-        choice = Choice(text, self.tokens[len(self.request.prompt) :], self.finish_reason)
+        choice = Choice(text, self.tokens[len(self.request.prompt) :], self.finish_reason, stop_reason=self.stop_reason)
         if (reader := self.reply_reader()) and (reply := reader.read(text, self.finish_reason)).content != text:
             choice.reasoning, choice.tool_calls = reply.reasoning or None, reply.tool_calls or None
             choice.content = reply.content

@@ -7,11 +7,12 @@ from functools import cache, cached_property
 from math import inf
 from typing import Any, TypedDict
 
-from spd.engine.requests.dialects import CALLS, CHANNELS, HERMES, REASONINGS, RECIPIENT, Layout, sign_in
+from spd.engine.requests.dialects import CALLS, CHANNELS, HARMONY, HERMES, REASONINGS, RECIPIENT, Layout, sign_in
 from spd.engine.requests.grammars import Grammars
 from spd.engine.requests.text import Tokenizer
 from spd.engine.requests.tools import Tools
 from spd.speculation.sampling.constraint import Rules, bits
+from spd.speculation.sampling.thinking import Budget
 from spd.stages.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ class Shape(TypedDict):
     banned: list[list[int]]  # sequences of tokens
     reply_form: dict[str, Any] | None  # see `ReplyReader`
     marks: list[int]  # the special tokens that the parser has to see
+    budgeted: list[Any] | None  # the `Layout`, if the answer may reason and has a budget for that
 
 
 class Shaper:
@@ -33,7 +35,10 @@ class Shaper:
     @property
     def _tokenizer(self) -> Tokenizer:
         if self._given_tokenizer is None:
-            raise InputError("Structured output and bad_words need a tokenizer, and this model has none. Name one.")
+            raise InputError(
+                "Structured output, bad_words and thinking_token_budget need a tokenizer, and this model has none. "
+                "Name one."
+            )
         return self._given_tokenizer
 
     @cached_property
@@ -44,6 +49,8 @@ class Shaper:
         """Compiles a whole job's constraint, so that a bad one is refused once, and not on every line."""
         if structured := shared.get("structured_outputs"):
             self.grammars.write(structured, Layout(), Tools([]))
+        if shared.get("thinking_token_budget", -1) >= 0:
+            self._budgeted(self._tokenizer.template({}), [], None)
 
     def shape(
         self,
@@ -79,14 +86,19 @@ class Shaper:
         if form:
             form["parameters"], special = tools.parameters, self._tokenizer.special.items()
             marks = [token for text, token in special if text in spelt and token not in self._eos_tokens]
-        return Shape(grammar=grammar, banned=self._spellings(list(filter(None, words))), reply_form=form, marks=marks)
+        budgeted = None
+        if settings["thinking_token_budget"] >= 0:
+            budgeted = self._budgeted(template or self._tokenizer.template({}), prompt, begun)
+        banned = self._spellings(list(filter(None, words)))
+        return Shape(grammar=grammar, banned=banned, reply_form=form, marks=marks, budgeted=budgeted)
 
     def rules(
         self, shape: Shape, settings: dict[str, Any], stop_tokens: frozenset[int], cache_salt: str
     ) -> Rules | None:
         grammar, listed, size = shape["grammar"], settings["allowed_token_ids"], self._vocabulary
-        if not (grammar or listed or shape["banned"]):
+        if not (grammar or listed or shape["banned"] or shape["budgeted"]):
             return None
+        budget = self._budget(Layout(*shape["budgeted"]), settings) if shape["budgeted"] else None
         allowed = bits(listed, size) if listed else None
         if grammar and allowed is None and self._tokenizer.size > size:  # Some tokens have no logit.
             allowed = (1 << size) - 1
@@ -94,12 +106,33 @@ class Shaper:
         for *before, last in shape["banned"]:
             banned[tuple(before)] |= 1 << last
         if not grammar:
-            return Rules(size, None, allowed, dict(banned), stop_tokens, settings["min_tokens"])
+            return Rules(size, None, allowed, dict(banned), stop_tokens, settings["min_tokens"], budget)
         # Nothing can follow a grammar's end. So ignore_eos only puts EOS off for as long as possible.
         first_end = inf if settings["ignore_eos"] else settings["min_tokens"]
         allowed = allowed and allowed | bits(self._eos_tokens, size)
         compiled = self.grammars.compiler.compile(grammar, cache_salt)
-        return Rules(size, compiled, allowed, dict(banned), stop_tokens | self._eos_tokens, first_end)
+        return Rules(size, compiled, allowed, dict(banned), stop_tokens | self._eos_tokens, first_end, budget)
+
+    def _budgeted(self, template: str, prompt: list[int], begun: str | None) -> list[Any] | None:
+        if not sign_in(template, REASONINGS):
+            raise InputError(
+                "thinking_token_budget needs a model that reasons, and this chat template has no marks for that. "
+                "Remove it, or use max_tokens."
+            )
+        return list(layout) if (layout := self._reasoning(template, prompt, begun)).reasoning else None
+
+    def _budget(self, layout: Layout, settings: dict[str, Any]) -> Budget:
+        reasoning, tokenizer = layout.reasoning, self._tokenizer
+        assert reasoning
+        return Budget(
+            settings["thinking_token_budget"],
+            reasoning.opening.encode(),
+            reasoning.closing.encode(),
+            tokenizer.continuation(reasoning.closing),
+            tokenizer.token_bytes,
+            is_open=layout.is_reasoning,
+            reopens=reasoning is HARMONY,
+        )
 
     def _reasoning(self, template: str, prompt: list[int], begun: str | None) -> Layout:
         """Returns the layout without calls. It has no reasoning if the prompt leaves no room for any."""

@@ -87,6 +87,11 @@ class Tokenizer:
         starts_with_bos = bool(self.hf.bos_token) and text.startswith(self.hf.bos_token)
         return self.hf.encode(text, add_special_tokens=not (templated or starts_with_bos), verbose=False)
 
+    def continuation(self, text: str) -> list[int]:
+        """Encodes text that follows other text. Some tokenizers would put a space before it otherwise."""
+        before, tokens = self.encode("\n", templated=True), self.encode(f"\n{text}", templated=True)
+        return tokens[len(before) :] if tokens[: len(before)] == before else self.encode(text, templated=True)
+
     def render(self, messages: list[dict[str, Any]], arguments: dict[str, Any]) -> str:
         if not self.template(arguments):
             raise InputError("This model has no chat template. Give plain text, with chat=false.")

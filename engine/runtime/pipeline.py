@@ -30,6 +30,7 @@ from spd.engine.runtime.startup import load_ranks
 from spd.engine.runtime.threads import ThreadLauncher
 from spd.engine.runtime.trace import Trace, write_trace
 from spd.speculation.method import Method, MethodMaker
+from spd.stages.execution.keeper import Keeper
 from spd.stages.packet import CacheSize
 
 log = logging.getLogger(__name__)
@@ -106,6 +107,13 @@ class Pipeline:
         if self._engine is None:
             raise RuntimeError("This pipeline is closed. Start a new one.")
         return self._engine
+
+    @property
+    def keeper(self) -> Keeper:
+        """That of the rank that the calling thread runs."""
+        if not self._loaded:
+            raise RuntimeError("This pipeline is closed. Start a new one.")
+        return (self.driver if self.is_driver else self._worker).keeper
 
     @contextmanager
     def guard(self) -> Iterator[None]:

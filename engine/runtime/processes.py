@@ -1,6 +1,7 @@
 """The launchers that run each rank in its own process."""
 
 from dataclasses import asdict
+from glob import glob
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -98,7 +99,8 @@ class TorchrunLauncher(ProcessLauncher):
 
     def elect_driver(self, config: Config) -> None:
         """Picks a driver that can see the job's input files, since not every node may have them."""
-        self.group.elect_driver(all(Path(path).exists() for path in (config.input, config.prompt_file) if path))
+        names = filter(None, (config.input, config.prompt_file))
+        self.group.elect_driver(all(Path(name).exists() or glob(name, recursive=True) for name in names))
         self.is_driver = self.group.is_driver
 
     def unloaded(self) -> None:

@@ -12,12 +12,13 @@ from spd.configs.schema import Config
 from spd.engine.runtime.group import RankGroup
 from spd.engine.runtime.pipeline import Pipeline
 from spd.engine.runtime.processes import ProcessLauncher
+from spd.stages import logs
 from spd.stages.errors import InputError
 
 
 def serve(port: int, size: int, timeout: float, rank: int) -> int:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C also reaches the driver, which then ends this process
-    logging.basicConfig(format="spd: %(message)s")
+    logging.basicConfig(handlers=[logs.to_stderr()])
     try:
         group = RankGroup(Store.join(port), Placement(rank, size, rank, size), timeout, disposable=True)
         with Pipeline(Config(), launcher=ProcessLauncher(group)).load() as pipeline:

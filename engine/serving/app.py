@@ -10,11 +10,13 @@ from starlette.exceptions import HTTPException
 import spd
 from spd.comm.transport import RankFailure
 from spd.configs.schema import ServeConfig
+from spd.engine.protocols.anthropic import MESSAGES
 from spd.engine.protocols.openai import CHAT, COMPLETIONS
+from spd.engine.protocols.responses import RESPONSES
 from spd.engine.serving import tokens
 from spd.engine.serving.bodies import Bodies
 from spd.engine.serving.completions import Completions
-from spd.engine.serving.errors import described, json_response
+from spd.engine.serving.errors import error_response, json_response
 from spd.engine.serving.gate import Gate
 from spd.stages.errors import InputError
 
@@ -27,9 +29,15 @@ def make_app(completions: Completions, config: ServeConfig) -> Gate:
 
     @app.post(CHAT)
     @app.post(COMPLETIONS)
+    @app.post(RESPONSES)
+    @app.post(MESSAGES)
     async def complete(request: Request) -> Response:
         url, state = request.scope["route"].path, request.state
         return await completions.answer(url, bodies, state.body, state.key_index, state.held)
+
+    @app.post(f"{MESSAGES}/count_tokens")
+    async def count_tokens(request: Request) -> Response:
+        return await bodies.work_on(request.state.body, partial(tokens.count, completions))
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
@@ -62,8 +70,8 @@ def make_app(completions: Completions, config: ServeConfig) -> Gate:
     async def metrics() -> Response:
         return Response(generate_latest(completions.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def refuse(_: Request, error: Exception) -> Response:
-        return json_response(*described(error))
+    async def refuse(request: Request, error: Exception) -> Response:
+        return error_response(error, request.scope["path"])
 
     for kind in (HTTPException, InputError, RankFailure, Exception):
         app.add_exception_handler(kind, refuse)

@@ -19,7 +19,7 @@ T = TypeVar("T")
 SMALL_BYTES = 1 << 16
 LARGE_THREADS, SLOW_THREADS = 2, 4
 MOST_WAITING = 16  # Large bodies may together have this many times `serve.max_body_bytes`.
-GRAMMAR_KEYS = ("structured_outputs", "tools", *ALIASES)
+GRAMMAR_KEYS = ("structured_outputs", "tools", "text", "output_config", "output_format", *ALIASES)
 
 
 class Bodies:

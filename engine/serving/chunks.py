@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from spd.engine.protocols.openai import finish_reason
+from spd.engine.protocols.openai import CHAT, BatchLine, finish_reason
 from spd.engine.protocols.openai_logprobs import Speller
 from spd.engine.requests.parser import Reply
 from spd.engine.requests.request import Sequence
@@ -10,8 +10,11 @@ from spd.engine.requests.text import Tokenizer
 
 
 class ChoiceStream:
-    def __init__(self, index: int, sequence: Sequence, is_chat: bool, echoed: str, tokenizer: Tokenizer | None) -> None:
-        self._index, self._sequence, self._is_chat, self._echoed = index, sequence, is_chat, echoed
+    def __init__(
+        self, index: int, sequence: Sequence, line: BatchLine, echoed: str, tokenizer: Tokenizer | None
+    ) -> None:
+        self._index, self._sequence, self._echoed = index, sequence, echoed
+        self._is_chat, self._returns_ids = line.url == CHAT, line.returns_ids
         self._reader, self._speller = sequence.reply_reader(), Speller(tokenizer)
         self._tokens = self._calls = 0  # how many have been sent
         self._has_ended = False
@@ -30,7 +33,13 @@ class ChoiceStream:
         if sequence.logprobs is not None:
             spell = self._speller.chat if self._is_chat else self._speller.completion
             choice["logprobs"] = spell(sequence.logprobs[self._tokens :])
+        if self._returns_ids:
+            prompt = sequence.request.prompt
+            choice["token_ids"] = sequence.tokens[len(prompt) + self._tokens :]
+            choice |= {} if self._is_chat or self._tokens else {"prompt_token_ids": prompt}
         choice["finish_reason"] = reason and finish_reason(reason, self._calls > 0)
+        if reason:
+            choice["stop_reason"] = sequence.stop_reason
         self._tokens, self._has_ended = sequence.generated, bool(reason)
         return choice if any(each for name, each in choice.items() if name != "index") else None
 

@@ -58,7 +58,10 @@ def _replay(request: Request, update: Update) -> None:
             request.prompt_logprobs = list(map(b64decode, ending["prompt_logprobs"])) or None
             request.sequences[0].cached, request.lossless = ending["cached_tokens"], ending["lossless"]
         for sequence in request.sequences:  # One that asks for no tokens, or has failed, has not ended by a token.
-            sequence.finish_reason = "error" if request.error else sequence.finish_reason or "length"
+            otherwise = "abort" if ending.get("is_aborted") else "length"
+            sequence.finish_reason = "error" if request.error else sequence.finish_reason or otherwise
+            if sequence.stream:
+                sequence.stream.close()
 
 
 class Client:
@@ -91,6 +94,10 @@ class Client:
         finally:
             if (left := [key for key in call.requests if self._open.pop(key, None)]) and not self.failure:
                 self._poster.submit(self._post, {"abort": left})
+
+    def abort(self, call: Call) -> None:
+        """Ends the call's requests where they are."""
+        self._poster.submit(self._post, {"abort": [*call.requests], "reports": True})
 
     @contextmanager
     def borrowing_core(self) -> Iterator[None]:

@@ -1,4 +1,7 @@
-"""Answers the two completion routes. A body is read, and a whole answer written, as in a batch file."""
+"""Answers the routes that generate. A body is read, and a whole answer written, as in a batch file.
+
+That of another protocol is first translated into a chat completion's.
+"""
 
 import asyncio
 import time
@@ -15,7 +18,8 @@ from starlette.responses import Response, StreamingResponse
 
 from spd.comm.transport import RankFailure
 from spd.engine.protocols import json_text
-from spd.engine.protocols.openai import CHAT, BatchLine, usage_of
+from spd.engine.protocols.openai import CHAT, BatchLine, flag, usage_of
+from spd.engine.protocols.translation import Translation
 from spd.engine.requests.prompts import Order, RequestMaker, Style
 from spd.engine.requests.request import Request
 from spd.engine.serving.bodies import Bodies
@@ -23,6 +27,7 @@ from spd.engine.serving.chunks import ChoiceStream
 from spd.engine.serving.client import Call, Client
 from spd.engine.serving.errors import described, long_json_response
 from spd.engine.serving.metrics import Metrics
+from spd.engine.serving.translated import TRANSLATIONS, TranslatedAnswer
 from spd.stages.errors import InputError
 
 
@@ -32,6 +37,7 @@ class Prepared(NamedTuple):
     requests: list[Request]
     streams: bool
     streams_usage: bool
+    translation: Translation | None
 
 
 @dataclass
@@ -57,17 +63,29 @@ class Completions:
             prepared = await bodies.work_on(data, partial(self._prepare, url, key_index, next(self._numbers)))
         finally:
             self._preparing -= 1
-        line, orders, requests, streams, _ = prepared
+        line, orders, requests, streams, _, translation = prepared
         self._require_room(sum(len(request.sequences) for request in requests), self._preparing)
         call = held.enter_context(self.client.call(orders, requests, streams))
         held.enter_context(self._counted(requests))
-        head = line.head(self.model, uuid.uuid4().hex)
+        head, tokenizer, translated = line.head(self.model, uuid.uuid4().hex), self.maker.tokenizer, None
+        if translation and tokenizer:
+            stream = ChoiceStream(0, requests[0].sequences[0], line, "", tokenizer)
+            translated = TranslatedAnswer(translation, requests[0], stream, tokenizer)
         if streams:
-            return StreamingResponse(self._events(prepared, call, head, arrival), media_type="text/event-stream")
+            changes = self._changes(call, requests, arrival)
+            events = translated.events(changes) if translated else self._events(prepared, changes, head)
+            return StreamingResponse(events, media_type="text/event-stream")
         await call.finish()
         _raise_failure(requests)
         self.metrics.latency.observe(time.monotonic() - arrival)
-        return await asyncio.to_thread(lambda: long_json_response(head | line.outcome(requests, self.maker.tokenizer)))
+        whole = translated.whole if translated else lambda: head | line.outcome(requests, tokenizer)
+        return await asyncio.to_thread(lambda: long_json_response(whole()))
+
+    def translation(self, url: str, body: dict[str, Any]) -> Translation:
+        tokenizer = self.maker.tokenizer
+        return TRANSLATIONS[url](
+            body, self.model, tokenizer.template(self.style.chat_template_kwargs) if tokenizer else ""
+        )
 
     def read(self, url: str, body: dict[str, Any], number: int = 0) -> BatchLine:
         """`number` takes the place of a job line's id, with which the server's own seed is mixed."""
@@ -88,9 +106,10 @@ class Completions:
             raise HTTPException(429, f"The queue is full, at {self.most_samples} samples (serve.max_queue). Try later.")
 
     def _prepare(self, url: str, key_index: int, number: int, body: dict[str, Any]) -> Prepared:
-        streams, options = body.pop("stream", None), body.get("stream_options") or {}
-        if not isinstance(streams, bool | None):
-            raise InputError(f"stream must be true or false, not {streams!r:.80}.")
+        if translation := self.translation(url, body) if url in TRANSLATIONS else None:
+            url, body = CHAT, translation.chat_body()
+        streams, options = flag(body, "stream"), body.get("stream_options") or {}
+        body.pop("stream", None)
         if not isinstance(options, dict) or any(each for name, each in options.items() if name != "include_usage"):
             raise InputError('stream_options can only be {"include_usage": true}. Remove the rest.')
         line = self.read(url, body, number)
@@ -103,9 +122,8 @@ class Completions:
             )
         self._require_room(len(line.prompts) * settings["n"])
         orders = line.orders(self.maker, settings)
-        return Prepared(
-            line, orders, list(map(self.maker.build, orders)), bool(streams), bool(options.get("include_usage"))
-        )
+        requests = list(map(self.maker.build, orders))
+        return Prepared(line, orders, requests, streams, bool(options.get("include_usage")), translation)
 
     @contextmanager
     def _counted(self, requests: list[Request]) -> Iterator[None]:
@@ -116,28 +134,36 @@ class Completions:
             was_left = any(request.unfinished for request in requests)
             self.metrics.requests.labels("failed" if has_failed else "aborted" if was_left else "finished").inc()
 
-    async def _events(self, prepared: Prepared, call: Call, head: dict[str, Any], arrival: float) -> AsyncIterator[str]:
+    async def _changes(self, call: Call, requests: list[Request], arrival: float) -> AsyncIterator[None]:
+        is_first = True
+        async for _ in call.changes():
+            _raise_failure(requests)
+            if is_first:
+                self.metrics.first_token.observe(time.monotonic() - arrival)
+                is_first = False
+            yield
+        self.metrics.latency.observe(time.monotonic() - arrival)
+
+    async def _events(
+        self, prepared: Prepared, changes: AsyncIterator[None], head: dict[str, Any]
+    ) -> AsyncIterator[str]:
         line, requests, tokenizer = prepared.line, prepared.requests, self.maker.tokenizer
         is_chat, indices = line.url == CHAT, count()
         head = head | ({"object": "chat.completion.chunk"} if is_chat else {})
         streams = [
-            ChoiceStream(next(indices), sequence, is_chat, echoed, tokenizer)
+            ChoiceStream(next(indices), sequence, line, echoed, tokenizer)
             for request, echoed in zip(requests, line.echoes(requests, tokenizer), strict=True)
             for sequence in request.sequences
         ]
-        is_first = True
+        first = line.prompt_ids(requests)
         try:
-            async for _ in call.changes():
-                _raise_failure(requests)
-                if is_first:
-                    self.metrics.first_token.observe(time.monotonic() - arrival)
-                    is_first = False
+            async for _ in changes:
                 if choices := [choice for stream in streams if (choice := stream.take())]:
-                    yield "".join(_event(head | {"choices": [choice]}) for choice in choices)
+                    yield "".join(_event(head | first | {"choices": [choice]}) for choice in choices)
+                    first = {}
         except (HTTPException, RankFailure) as error:
             yield _event(described(error)[0])
         else:
-            self.metrics.latency.observe(time.monotonic() - arrival)
             if prepared.streams_usage:
                 yield _event(head | {"choices": [], "usage": usage_of([request.bare_result() for request in requests])})
         yield "data: [DONE]\n\n"

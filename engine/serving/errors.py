@@ -1,4 +1,4 @@
-"""The server's answers in JSON, and its errors in OpenAI's shape."""
+"""The server's answers in JSON, and its errors in OpenAI's or Anthropic's shape."""
 
 import json
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response, StreamingResponse
 
 from spd.comm.transport import RankFailure
-from spd.engine.protocols import json_text
+from spd.engine.protocols import anthropic, json_text
 from spd.engine.protocols.openai import error_body
 from spd.stages.errors import ContextError, InputError
 
@@ -39,6 +39,11 @@ def _blocks(pieces: Iterator[str]) -> Iterator[str]:
             yield block
             block = ""
     yield block
+
+
+def error_response(error: Exception, path: str) -> Response:
+    body, status = described(error)
+    return json_response(anthropic.error_body(body, status) if path.startswith(anthropic.MESSAGES) else body, status)
 
 
 def described(error: Exception) -> tuple[dict[str, Any], int]:

@@ -20,6 +20,7 @@ from spd.engine.serving.app import make_app
 from spd.engine.serving.client import Client
 from spd.engine.serving.completions import Completions
 from spd.engine.serving.metrics import Metrics
+from spd.stages import logs
 from spd.stages.errors import InputError, one_line
 
 log = logging.getLogger("spd")
@@ -35,14 +36,13 @@ class OneLine(logging.Formatter):
     """Messages quote requests, whose text must not pass for a line of the log."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
-        return f"spd: {one_line(record.message)}"
+        record.message = one_line(record.message)
+        return super().formatMessage(record)
 
 
 def main() -> None:
     """The arguments are the descriptors of the bound socket, and of the link to the driver."""
-    handler = logging.StreamHandler()
-    handler.setFormatter(OneLine())
-    logging.basicConfig(handlers=[handler])
+    logging.basicConfig(handlers=[logs.to_stderr(OneLine)])
     log.setLevel(logging.INFO)
     sys.setswitchinterval(SWITCH_SECONDS)
     listener, link = socket.socket(fileno=int(sys.argv[1])), Connection(int(sys.argv[2]))

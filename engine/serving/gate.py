@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from spd.configs.schema import ServeConfig
-from spd.engine.serving.errors import described, json_response
+from spd.engine.serving.errors import error_response
 
 OPEN_PATHS = ("/health",)  # Probes have no key.
 
@@ -27,7 +27,7 @@ class Gate:
             request.state.key_index = self._key_index(request)
             request.state.body = await self._read(request)
         except HTTPException as error:
-            await json_response(*described(error))(scope, receive, send)
+            await error_response(error, scope["path"])(scope, receive, send)
             return
         except ClientDisconnect:
             return
@@ -48,10 +48,11 @@ class Gate:
         if not self._config.api_key or request.scope["path"] in OPEN_PATHS:
             return 0
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        matches = [secrets.compare_digest(given.encode("latin-1"), key.encode()) for key in self._config.api_key]
-        if scheme.lower() != "bearer" or not any(matches):
-            raise HTTPException(401, "The API key is missing or wrong. Send it as `Authorization: Bearer <key>`.")
-        return matches.index(True)
+        for each in (given if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")):
+            matches = [secrets.compare_digest(each.encode("latin-1"), key.encode()) for key in self._config.api_key]
+            if each and any(matches):
+                return matches.index(True)
+        raise HTTPException(401, "The API key is missing or wrong. Send it as `Authorization: Bearer <key>`.")
 
     async def _read(self, request: Request) -> bytearray:
         body, limit = bytearray(), self._config.max_body_bytes

@@ -64,7 +64,7 @@ class Relay:
             self._inbox.put(partial(self._lend_core, change))
         for key in command.get("abort", ()):
             self._expected.discard(key)
-            self._inbox.put(partial(self._abort, key))
+            self._inbox.put(partial(self._abort, key, command.get("reports", False)))
 
     def stop(self) -> None:
         self._is_stopped = True
@@ -129,10 +129,15 @@ class Relay:
         self._expected.difference_update(keys)
         self._post([Update(key=key, sequences=[], ending={"error": reason, "is_refused": True}) for key in keys])
 
-    def _abort(self, key: int) -> None:
+    def _abort(self, key: int, reports: bool) -> None:
+        """With `reports`, the caller still listens, and gets the tokens so far."""
+        update = Update(key=key, sequences=[], ending={"error": None, "is_refused": False})
         if request := self._requests.get(key):
             self._engine.abort(request)
-            self._forget(request)
+            request.unfinished = 0
+            update = self._update(request)
+        if reports:
+            self._post([update | {"ending": (update["ending"] or {}) | {"is_aborted": True}}])
 
     def _forget(self, request: Request) -> None:
         del self._requests[self._followed.pop(request).key]

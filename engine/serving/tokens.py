@@ -1,9 +1,10 @@
-"""Answers /tokenize and /detokenize, in vLLM's form."""
+"""Answers /tokenize and /detokenize, in vLLM's form, and Anthropic's count_tokens."""
 
 from typing import Any
 
 from starlette.responses import Response
 
+from spd.engine.protocols.anthropic import MESSAGES
 from spd.engine.protocols.openai import CHAT
 from spd.engine.requests.prompts import RequestMaker, Style
 from spd.engine.requests.text import Tokenizer
@@ -17,9 +18,7 @@ def tokenize(completions: Completions, body: dict[str, Any]) -> Response:
     maker, tokenizer = completions.maker, _tokenizer(completions.maker)
     spells = body.pop("return_token_strs", None)
     if "messages" in body:
-        line = completions.read(CHAT, body)
-        prompt, style, _ = maker.with_tools(line.prompt, line.style, line.resolve(maker, completions.sampling))
-        tokens = maker.encode(prompt, style, may_exceed=True)
+        tokens = _of_chat(completions, body)
     else:
         _require_only(body, "prompt", str, "add_special_tokens")
         tokens = maker.encode(body["prompt"], Style(chat=False), may_exceed=True) if body["prompt"] else []
@@ -27,6 +26,17 @@ def tokenize(completions: Completions, body: dict[str, Any]) -> Response:
             tokens = tokenizer.encode(body["prompt"], templated=True)
     spelt = tokenizer.hf.convert_ids_to_tokens(tokens) if spells else None
     return json_response({"count": len(tokens), "max_model_len": maker.context, "tokens": tokens, "token_strs": spelt})
+
+
+def count(completions: Completions, body: dict[str, Any]) -> Response:
+    chat = completions.translation(MESSAGES, body).chat_body()
+    return json_response({"input_tokens": len(_of_chat(completions, chat))})
+
+
+def _of_chat(completions: Completions, body: dict[str, Any]) -> list[int]:
+    maker, line = completions.maker, completions.read(CHAT, body)
+    prompt, style, _ = maker.with_tools(line.prompt, line.style, line.resolve(maker, completions.sampling))
+    return maker.encode(prompt, style, may_exceed=True)
 
 
 def detokenize(maker: RequestMaker, body: dict[str, Any]) -> Response:

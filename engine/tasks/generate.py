@@ -8,10 +8,12 @@ from typing import Any
 
 from spd.configs.schema import Config
 from spd.engine.core.totals import summary
+from spd.engine.jobs.columns import Columns
 from spd.engine.jobs.job import Job, read_shard
 from spd.engine.jobs.output import Output, OutputChanged
-from spd.engine.jobs.paths import check_paths, save_report
+from spd.engine.jobs.paths import check_paths, lines_path, save_report
 from spd.engine.jobs.reader import JobFile
+from spd.engine.jobs.shards import open_input
 from spd.engine.requests import params
 from spd.engine.requests.prompts import Style
 from spd.engine.requests.text import read_text
@@ -37,9 +39,9 @@ def generate(config: Config) -> int:
         style = Style(config.chat, config.system_prompt, config.chat_template_kwargs)
         prompt = _prompt(config)
         _check_job_settings(config)
-        columns = config.prompt_field, config.setting_fields
-        file = files.enter_context(JobFile(Path(config.input), None, *columns)) if config.input else None
-        output = files.enter_context(Output(Path(config.output))) if config.output else None
+        written = [Path(path) for path in (config.output, config.report, config.trace) if path]
+        file = files.enter_context(open_input(config.input, Columns.of(config), written)) if config.input else None
+        output = files.enter_context(_output(Path(config.output))) if config.output else None
         log_sampling(pipeline, sampling)
         pipeline.maker.shaper.check(sampling)
         if output is None:
@@ -81,6 +83,14 @@ def conclude(config: Config, pipeline: Pipeline, sampling: dict[str, Any]) -> No
     save_report(config, report)
 
 
+def _output(path: Path) -> Output:
+    if (lines := lines_path(path)) != path:
+        from spd.engine.jobs.table_output import require_own
+
+        require_own(path, lines)
+    return Output(lines)
+
+
 def _prompt(config: Config) -> str:
     given = [name for name in ("prompt", "prompt_file", "input") if getattr(config, name) is not None]
     if len(given) != 1:
@@ -99,7 +109,9 @@ def _check_job_settings(config: Config) -> None:
         raise InputError(f"checkpoint_seconds must be a number from 0 up, not {config.checkpoint_seconds}.")
     if config.checkpoint_seconds != Config.checkpoint_seconds and not config.output:
         raise InputError("checkpoint_seconds needs output=, beside which unfinished answers are saved.")
-    for name in ("all_turns", "shard"):
+    if config.limit is not None and config.limit < 1:
+        raise InputError(f"limit must be a number of lines from 1 up, not {config.limit}.")
+    for name in ("all_turns", "shard", "limit"):
         if getattr(config, name) and not config.input:
             raise InputError(f"{name} applies to the lines of input=, and there is none. Leave it out, or add one.")
 

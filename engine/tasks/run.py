@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from spd.configs.schema import Config
 from spd.engine.bench.run import bench
@@ -14,7 +15,7 @@ from spd.engine.tasks.train import train
 from spd.stages.errors import InputError
 
 TASKS = {"generate": generate, "serve": serve, "train": train, "bench": bench, "doctor": doctor}
-JOB_SETTINGS = ("checkpoint_seconds", "all_turns", "shard")
+JOB_SETTINGS = ("checkpoint_seconds", "all_turns", "shard", "limit")
 # The settings that each task would ignore, and therefore rejects. `doctor` accepts any command line, to check it.
 UNREAD = {
     "generate": ("train", "bench", "doctor", "checker", "serve"),
@@ -30,6 +31,8 @@ UNREAD = {
         "trace",
         "prompt_field",
         "setting_fields",
+        "prompt_template",
+        "prompt_template_file",
         "tokenizer",
         "chat_template",
         *JOB_SETTINGS,
@@ -46,12 +49,14 @@ def run_task(config: Config) -> int:
     for name in UNREAD[config.task]:
         if given[name] != defaults[name]:
             raise InputError(f"{name} has no effect on task={config.task}. Leave it out, or change the task.")
-    for name in ("prompt_field", "setting_fields"):
+    for name in ("prompt_field", "setting_fields", "prompt_template", "prompt_template_file"):
         if given[name] not in (None, "") and not config.input:
             raise InputError(f"{name} is about the columns of input=, and there is no input. Leave it out, or add one.")
-    if config.system_prompt_file:
-        if config.system_prompt is not None:
-            raise InputError("Give system_prompt= or system_prompt_file=, not both.")
-        text = read_text(Path(config.system_prompt_file).expanduser())
-        config = replace(config, system_prompt=text.removesuffix("\n").removesuffix("\r"), system_prompt_file=None)
+    for name in ("system_prompt", "prompt_template"):
+        if path := given[f"{name}_file"]:
+            if given[name] is not None:
+                raise InputError(f"Give {name}= or {name}_file=, not both.")
+            text = read_text(Path(path).expanduser())
+            changes: dict[str, Any] = {name: text.removesuffix("\n").removesuffix("\r"), f"{name}_file": None}
+            config = replace(config, **changes)
     return TASKS[config.task](config) or 0

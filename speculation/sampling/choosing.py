@@ -112,7 +112,8 @@ class TokenChooser:
                 noisy, key = True, sampler.noise_key(position)
             if sampler.penalties or position < sampler.first_stop_position:
                 edits.append(sampler.edits(len(lines), position, drafts_before(len(lines))))
-            if sampler.constraint and (state := sampler.constraint.after(drafts_before(len(lines)))) and state.mask:
+            state = sampler.constraint and sampler.constraint.after(drafts_before(len(lines)))
+            if state and state.mask and state.restricts:
                 masks[len(lines)] = state.mask
             lines.append(LINE.pack(*sampler.filters, key, row, probe))
         variant = self._plain[noisy]

@@ -1,4 +1,4 @@
-"""Which tokens may come next: a grammar, a list of allowed tokens, and banned sequences of tokens.
+"""Which tokens may come next: a grammar, a list of allowed tokens, banned sequences of tokens, and a thinking budget.
 
 What is allowed depends only on the tokens before, so a row gets the same mask whether they were drafts or not.
 """
@@ -10,6 +10,8 @@ from functools import cached_property
 from threading import Lock
 from time import thread_time
 from typing import TYPE_CHECKING
+
+from spd.speculation.sampling.thinking import Budget, Thought
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -54,10 +56,12 @@ class Rules:
     banned: dict[tuple[int, ...], int] = field(default_factory=dict)  # the last tokens -> those that may not follow
     ends: frozenset[int] = frozenset()  # the tokens that end a sequence
     first_end: float = 0  # An end is allowed before this many tokens only if nothing else is.
+    budget: Budget | None = None
 
     def __post_init__(self) -> None:
         self.banned_lengths = sorted({len(before) for before in self.banned})
         self.end_bits = bits(self.ends, self.vocabulary)
+        self.every_token = ((1 << self.vocabulary) - 1).to_bytes(mask_bytes(self.vocabulary), "little")
         # If this is set, it is asked for masks, and may leave one for later. See `engine/core/masks.py`.
         self.compute_apart: Callable[[State], None] | None = None
         self.is_slow = False
@@ -80,7 +84,18 @@ class Rules:
 class State:
     """Where a sequence stands after some tokens. The states form a tree, which mirrors that of the drafts."""
 
-    __slots__ = ("_is_borrowed", "_matcher", "_token", "children", "error", "length", "mask", "recent", "rules")
+    __slots__ = (
+        "_is_borrowed",
+        "_matcher",
+        "_thought",
+        "_token",
+        "children",
+        "error",
+        "length",
+        "mask",
+        "recent",
+        "rules",
+    )
 
     def __init__(self, rules: Rules, parent: "State | None" = None, token: int = 0, is_last_child: bool = False):
         """The state follows `parent` by `token`. The last child takes over the parent's matcher, and others copy it."""
@@ -92,6 +107,9 @@ class State:
         self.recent: tuple[int, ...] = ()  # the last few of them
         if parent and rules.banned and rules.banned_lengths[-1]:
             self.recent = (*parent.recent, token)[-rules.banned_lengths[-1] :]
+        self._thought: Thought | None = None
+        if budget := rules.budget:
+            self._thought = budget.after(parent._thought, token) if parent and parent._thought else budget.start
         self.children: dict[int, State] = {}
         # Bit t % 8 of byte t // 8 is set if token t may follow. It is empty if none may, and None until it is computed.
         self.mask: bytes | None = None
@@ -113,9 +131,13 @@ class State:
         return self.mask is not None
 
     @property
+    def restricts(self) -> bool:
+        return bool(self.mask) and self.mask is not self.rules.every_token
+
+    @property
     def forced(self) -> int | None:
         """The token that must follow, if there is only one."""
-        rest = (self.mask or b"").rstrip(b"\0")
+        rest = (self.mask or b"").rstrip(b"\0") if self.restricts else b""
         if rest and rest[-1].bit_count() == 1 and len(rest.lstrip(b"\0")) == 1:
             return 8 * (len(rest) - 1) + rest[-1].bit_length() - 1
         return None
@@ -146,9 +168,14 @@ class State:
             if matcher.is_error():
                 self.error, rules.grammar.has_failed = matcher.get_error().partition("\n")[0], True
                 return b""
-            if rules.allowed is None and not rules.banned and self.length >= rules.first_end:
-                return mask
-        allowed = int.from_bytes(mask, "little") if mask else (1 << rules.vocabulary) - 1
+        mask = mask or rules.every_token
+        closing = rules.budget.forced(self._thought) if rules.budget and self._thought else None
+        # A grammar may first want the rest of a character.
+        if closing is not None and int.from_bytes(mask, "little") >> closing & 1:
+            return (1 << closing).to_bytes(size, "little")
+        if rules.allowed is None and not rules.banned and self.length >= rules.first_end:
+            return mask
+        allowed = int.from_bytes(mask, "little")
         if rules.allowed is not None:
             allowed &= rules.allowed
         for length in rules.banned_lengths:

@@ -8,7 +8,7 @@ from copy import copy
 from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple, Protocol
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 import torch
@@ -211,6 +211,10 @@ class RecurrentCache(ABC):
 
     fits_graphs = True  # False if the work that `mix` queues depends on the packet
 
+    @abstractmethod
+    def allocate(self, is_asleep: bool = False) -> None:
+        """Makes all states anew. Asleep, it has one."""
+
     def shapes(self, rows: int) -> Shapes:
         """Returns the shapes to which the arrays from `advance` are padded in a graph of this many rows."""
         return {}
@@ -262,6 +266,10 @@ class Backend(ABC):
         self.downloads = Downloads()
         self.caches: WeakSet[Cache] = WeakSet()  # the KV caches that `resize` reallocates
         self.computations: WeakSet[Computation] = WeakSet()
+        self.recurrent_caches: WeakSet[RecurrentCache] = WeakSet()
+        self._held: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # the matrices, by their `id`
+        self._on_host: dict[int, Tensor] = {}  # their values while the backend sleeps
+        self._limits_awake: tuple[int, int] | None = None
 
     @abstractmethod
     def linear(
@@ -314,6 +322,48 @@ class Backend(ABC):
         for each in computations:
             each.record()
 
+    def sleep(self) -> None:
+        """Frees a card: the matrices go to the host, and the caches and graphs are dropped."""
+        if self.device.type != "cuda":
+            return
+        self._limits_awake = self._limits_awake or (self.block_limit, self.window_block_limit)
+        self.block_limit = self.window_block_limit = 1
+        for each in list(self.computations):
+            each.forget()
+        for cache in list(self.caches):
+            cache.allocate()
+        for states in list(self.recurrent_caches):
+            states.allocate(is_asleep=True)
+        for key, matrix in list(self._held.items()):
+            if key not in self._on_host:
+                self._on_host[key] = matrix.cpu()
+                matrix.set_()  # type: ignore[call-overload]
+        torch.cuda.empty_cache()
+
+    def wake_up(self) -> None:
+        """If the card has no room, `sleep` undoes it."""
+        if self._limits_awake:
+            for key, matrix in list(self._held.items()):
+                if key in self._on_host:
+                    matrix.set_(self._on_host[key].to(self.device))  # type: ignore[call-overload]
+                    del self._on_host[key]
+            for states in list(self.recurrent_caches):
+                states.allocate()
+            self.resize(*self._limits_awake)
+            self._limits_awake = None
+            self._on_host.clear()
+
+    def held(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        """Returns zeros for a part of a matrix. `sleep` takes its memory away, so nothing may keep a view of it."""
+        matrix = self.zeros(*shape, dtype=dtype)
+        self._held[id(matrix)] = matrix
+        self._on_host.pop(id(matrix), None)  # One that has been freed may have had this id.
+        return matrix
+
+    def held_values(self, weight: Tensor) -> Tensor:
+        """Returns the tensor that has a weight's values now."""
+        return self._on_host.get(id(weight), weight) if id(weight) in self._held else weight
+
     @property
     def precise_dtype(self) -> torch.dtype:
         return torch.promote_types(self.dtype, torch.float32)
@@ -339,7 +389,7 @@ class Backend(ABC):
 
     def weight(self, packing: Packing | None, *shape: int) -> Weight:
         """Returns an empty matrix, or a stack of them."""
-        return packing.allocate(self.zeros, *shape) if packing else self.zeros(*shape, dtype=self.dtype)
+        return packing.allocate(self.held, *shape) if packing else self.held(*shape, dtype=self.dtype)
 
     def upload(self, values: Ints | Sequence[int]) -> Tensor:
         """Copies the values to the device as int64, without synchronising."""

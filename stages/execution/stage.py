@@ -51,13 +51,11 @@ class Stage:
         levels = output_levels(layers, taps)
         # A recurrent layer's index counts this stage's recurrent layers. Any other's is its number in the model.
         recurrent = [number for number in layers if spec.mixers[number].is_recurrent]
+        indices = {number: recurrent.index(number) if number in recurrent else number for number in layers}
+        self.loaded = {number: (index, *load_layer(target, number, index)) for number, index in indices.items()}
         self._layers = [
-            Layer(
-                *load_layer(target, number, recurrent.index(number) if number in recurrent else number),
-                is_recurrent=number in recurrent,
-                is_output=number + 1 in levels,
-            )
-            for number in layers
+            Layer(mixer, mlp, is_recurrent=number in recurrent, is_output=number + 1 in levels)
+            for number, (_, mixer, mlp) in self.loaded.items()
         ]
         self.mlps = [layer.mlp for layer in self._layers]
         self.recurrent = backend.recurrent_cache(spec.mixers[recurrent[0]], len(recurrent), size) if recurrent else None

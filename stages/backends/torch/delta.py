@@ -55,16 +55,21 @@ class TorchRecurrentCache(RecurrentCache):
         self._long: list[Replay] = []
         self._longest_short = 1  # the most steps that a short segment of the last packet has
         self._longest_branch = 1  # the same for a row in a spare slot
-        count = size.states + size.saved_states
-        self._rings = backend.zeros(layers, count * self._ring_size, spec.raw_width, dtype=backend.activation_dtype)
+        self._count = size.states + size.saved_states
         self._spares = backend.zeros(layers, size.branch_slots, spec.raw_width, dtype=backend.activation_dtype)
-        state = (spec.value_heads, spec.key_dim, spec.value_dim)
-        self._states = backend.zeros(layers, count, *state, dtype=backend.precise_dtype)
+        self.allocate()
+        backend.recurrent_caches.add(self)
         self.fused: Callable[..., Any] | None = None
         if backend.device.type == "cuda" and backend.dtype.itemsize == 2 and find_spec("fla"):
             from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
             self.fused = chunk_gated_delta_rule
+
+    def allocate(self, is_asleep: bool = False) -> None:
+        backend, spec, layers, count = self._backend, self._spec, len(self._spares), 1 if is_asleep else self._count
+        self._rings = backend.zeros(layers, count * self._ring_size, spec.raw_width, dtype=backend.activation_dtype)
+        state = (spec.value_heads, spec.key_dim, spec.value_dim)
+        self._states = backend.zeros(layers, count, *state, dtype=backend.precise_dtype)
 
     def advance(self, packet: Packet) -> dict[str, Ints]:
         rows = np.zeros((packet.size, 3), np.int64)  # per row: (ring entry, index in `short`, step in that segment)

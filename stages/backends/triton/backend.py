@@ -140,8 +140,8 @@ class TritonBackend(TorchBackend):
 
     def _allocate(self, packing: Packing | None, gate: Gate, *shape: int) -> Tensor | Panels:
         if packing is None:
-            return self.zeros(*shape, dtype=self.dtype)
-        return Panels.allocate(self.zeros, packing, self.dtype, bool(gate), *shape)
+            return self.held(*shape, dtype=self.dtype)
+        return Panels.allocate(self.held, packing, self.dtype, bool(gate), *shape)
 
     def _try_early_launch(self) -> None:
         if self.card.can_launch_early and self.recorder:

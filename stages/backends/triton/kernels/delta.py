@@ -66,9 +66,13 @@ class TritonRecurrentCache(RecurrentCache):
         self._padded = max(16, triton.next_power_of_2(max(spec.key_dim, spec.value_dim)))
         self._vectors = per_program(self._padded, ELEMENTS)
         self._queries = spec.key_heads * spec.key_dim
-        self._width = spec.raw_width
+        self._width, self._backend, self._layers = spec.raw_width, backend, layers
+        self.allocate()
+        backend.recurrent_caches.add(self)
 
-        count, self._backend = size.states + size.saved_states, backend
+    def allocate(self, is_asleep: bool = False) -> None:
+        backend, spec, layers, size = self._backend, self._spec, self._layers, self._size
+        count = 1 if is_asleep else size.states + size.saved_states
         shapes = (spec.ring_size(size.lookahead), self._width), spec.step_ring_shape(size.lookahead)
         self._lengths = [length for length, _ in shapes]
         # The raw rows and the steps, each [layers, spare slots and then the states' rings, width].
