@@ -109,12 +109,12 @@ def summary(report: dict[str, Any], first_tokens: int = 0) -> str:
         parts[-1] += f" after {report['resumed_tokens']} saved ones"
     if report["resumed"]:
         parts.insert(0, f"{report['resumed']} already done")
-    if report["requests"] > 1 and (reasons := finish_reasons(report)):
-        parts.append(reasons)
     limits = {"cut_at_max_tokens": "max_tokens", "cut_at_context": "the context's end", "cut_at_repetition": "a loop"}
     for key, limit in limits.items():
         if count := report[key]:
             parts.append(f"{count} answer{'s' * (count > 1)} cut at {limit}")
+    if report["requests"] > 1 and (reasons := finish_reasons(report)):
+        parts.append(reasons)
     if report["decode_tokens_per_second"]:
         parts.append(f"{report['decode_tokens_per_second']:.1f} tokens/s")
     if report["acceptance"] is not None:
