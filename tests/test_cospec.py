@@ -137,13 +137,13 @@ def rivals(tmp_path_factory):
     return folders
 
 
-def trained(rivals, folder, **settings):
+def trained(rivals, folder, threshold=None, **settings):
     folder.mkdir(exist_ok=True)
     train(
         Config(
             task="train", model=rivals["target"], device="cpu", dtype="float32", threads=1, output=str(folder / "head"),
             input=str(write_lines(folder / "problems.jsonl", PROBLEMS)), pipeline=PipelineConfig(2, transport="local"),
-            speculation=SpeculationConfig("cospec", model=rivals["draft"], width=5),
+            speculation=SpeculationConfig("cospec", model=rivals["draft"], width=5, threshold=threshold),
             train=TrainConfig(batch_problems=3, rank=4, answer_tokens=8, learning_rate=0.02, **settings),
         )
     )  # fmt: skip
@@ -205,6 +205,13 @@ def test_an_arbitrator_and_its_training_folder_of_format_1_still_open(tmp_path, 
     monkeypatch.delattr(arbitration.Rollouts, "play")  # all its work was done
     resumed = load_file(trained(pair, tmp_path, epochs=1.0, updates=1) / "head.safetensors")
     torch.testing.assert_close(resumed, load_file(sample / "head/head.safetensors"))
+
+
+def test_a_threshold_that_is_given_in_training_is_the_arbitrators_default(rivals, tmp_path):
+    engine = {"draft_model": rivals["draft"], "head": trained(rivals, tmp_path, 0.85, epochs=1, updates=0)}
+    for given, used in [(None, 0.85), (0.6, 0.6)]:
+        with local(rivals["target"], 1, "cospec", threshold=given, **engine) as llm:
+            assert llm.report()["settings"]["speculation"]["threshold"] == used
 
 
 def test_training_needs_an_answer_on_every_line(rivals, tmp_path, monkeypatch):

@@ -15,6 +15,8 @@ from spd.stages.loading.source import Source
 from spd.stages.loading.weights import Overlay, Weights
 from spd.stages.spec import ModelSpec
 
+THRESHOLD = 0.6  # The paper's.
+
 
 @dataclass
 class ArbitratorConfig:
@@ -27,11 +29,12 @@ class ArbitratorConfig:
     separator: int  # The token that precedes the drafts, and also precedes the target's choices.
     scale: float  # The LoRA scale: a weight W becomes W + scale * B @ A.
     training: dict[str, Any] = field(default_factory=dict)  # A record of how the arbitrator was trained.
+    threshold: float = THRESHOLD  # The default of `speculation.threshold`. Version 1 has none.
 
 
 # The file holds `head.weight`, `head.bias`, and `<name>.lora_A` and `<name>.lora_B` for each adapted projection, under
 # the draft model's name for it.
-ARBITRATOR = Format("spd-arbitrator", 1, ArbitratorConfig, "an arbitrator", "cospec", Path(__file__).parent / "bundled")
+ARBITRATOR = Format("spd-arbitrator", 2, ArbitratorConfig, "an arbitrator", "cospec", Path(__file__).parent / "bundled")
 
 
 @dataclass

@@ -15,15 +15,18 @@ from spd.stages.errors import InputError
 reads = ("model", "head", "threshold")
 recipe = "spd.speculation.methods.cospec.recipe:ArbitratorRecipe"
 
-THRESHOLD = 0.6
 BUNDLED = "bundled"  # An arbitrator changes the answers, so even the bundled one has to be named.
+
+
+def threshold_or(given: float | None, default: float) -> float:
+    if given is not None and (isnan(given) or given > 1):
+        raise InputError(f"speculation.threshold must be at most 1, not {given}.")
+    return default if given is None else float(given)
 
 
 def from_settings(setup: MethodSetup) -> Method:
     settings = setup.settings
-    threshold = THRESHOLD if settings.threshold is None else float(settings.threshold)
-    if isnan(threshold) or threshold > 1:
-        raise InputError(f"speculation.threshold must be at most 1, not {settings.threshold}.")
+    threshold_or(settings.threshold, 0)  # A bad one is refused before anything is fetched.
     draft = find_draft(setup)
     is_bundled = settings.head == BUNDLED and not Path(BUNDLED, WEIGHTS_FILE).exists()
     stored = load_arbitrator(
@@ -33,8 +36,9 @@ def from_settings(setup: MethodSetup) -> Method:
         raise InputError(
             "speculation=cospec needs an arbitrator that was trained on your kind of task. Train one with "
             f"task=train speculation=cospec, and name it with speculation.head=. speculation.head={BUNDLED} takes "
-            "the bundled one, which knows four templates of arithmetic problems, and lowers accuracy on others."
+            "the bundled one, which knows only short arithmetic problems, and lowers accuracy on others."
         )
+    threshold = threshold_or(settings.threshold, stored.config.threshold)
     method = with_draft(in_rounds(setup, stored.config.width), draft, setup.device)
     # The arbitrator is a fine-tuned copy of the draft model. Its one pass counts twice on a CPU, for twice the rows.
     cost = method.needs.parameters_per_tick + sum(draft.spec.layer_costs) * (1 if setup.device == "cuda" else 2)

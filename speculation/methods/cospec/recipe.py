@@ -21,9 +21,9 @@ import torch
 from spd.configs.schema import Config
 from spd.speculation.drafting.stored import target_digest, target_shape
 from spd.speculation.method import MethodSetup
-from spd.speculation.methods.cospec.checkpoint import ARBITRATOR, ArbitratorConfig, StoredArbitrator
+from spd.speculation.methods.cospec.checkpoint import ARBITRATOR, THRESHOLD, ArbitratorConfig, StoredArbitrator
 from spd.speculation.methods.cospec.episodes import Episode, advantages
-from spd.speculation.methods.cospec.method import THRESHOLD
+from spd.speculation.methods.cospec.method import threshold_or
 from spd.speculation.methods.cospec.rollouts import Exploring, Rollouts
 from spd.speculation.methods.cospec.trainer import ArbitratorTrainer, Network
 from spd.speculation.sampling.sampler import digest
@@ -62,10 +62,8 @@ class ArbitratorRecipe(ProblemRecipe):
     settings: ArbitratorSettings
 
     def __init__(self, config: Config, setup: MethodSetup) -> None:
-        # Setting the threshold to its default is allowed, since it changes nothing.
-        if config.speculation.threshold == THRESHOLD:
-            config = replace(config, speculation=replace(config.speculation, threshold=None))
-        self.settings = settings = settings_for(ArbitratorSettings, config, ("model", "width"), reads_checker=True)
+        self._threshold, reads = threshold_or(config.speculation.threshold, THRESHOLD), ("model", "width", "threshold")
+        self.settings = settings = settings_for(ArbitratorSettings, config, reads, reads_checker=True)
         if find_spec("peft") is None:
             raise InputError("Training an arbitrator needs peft. Install it with pip install '.[cospec]'.")
         if not config.input:
@@ -108,6 +106,7 @@ class ArbitratorRecipe(ProblemRecipe):
             separator=min(solver.eos_tokens, default=0),
             scale=LORA_SCALE,
             training=asdict(self.settings),
+            threshold=self._threshold,
         )
         rollouts = Rollouts(solver, self._exploring.explorer)
         episodes = _label(rollouts, problems[:labelled], work)
