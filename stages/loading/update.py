@@ -14,7 +14,6 @@ from spd.stages.loading.source import Source
 from spd.stages.loading.weights import Checkpoint, Weights
 from spd.stages.weights.matrix import Matrix
 
-SHARD_BYTES = 1 << 30
 LM_HEAD, EXPERTS = "lm_head.weight", ".experts."
 
 
@@ -25,28 +24,19 @@ def is_finite(tensor: Tensor) -> bool:
 
 
 def spool(pairs: Iterable[Any], folder: Path, known: Collection[str], is_wanted: Callable[[str], bool]) -> list[str]:
-    """Writes the wanted tensors as a checkpoint's shards. Returns the names of all."""
-    names, files, shard = list[str](), dict[str, str](), dict[str, Tensor]()
-    size = 0
+    """Writes the wanted tensors as a checkpoint's shards. Returns the names of all.
 
-    def flush() -> None:
-        save_file(shard, folder / (file := f"{len(names)}.safetensors"))
-        files.update(dict.fromkeys(shard, file))
-        shard.clear()
-
+    Each is written before the next is drawn, since a trainer may gather that one into the same buffer.
+    """
+    names, files = list[str](), dict[str, str]()
     for pair in pairs:
         name, tensor = _checked(pair, known)
         names.append(name)
         if is_wanted(name):
-            # It is copied, since a trainer may gather its next tensor into the same buffer.
-            shard[name] = tensor = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-            if not is_finite(tensor):
+            if not is_finite(tensor := tensor.detach()):
                 raise InputError(f"{name} has values that are NaN or infinite. Has the training diverged?")
-            if (size := size + tensor.nbytes) > SHARD_BYTES:
-                flush()
-                size = 0
-    if shard:
-        flush()
+            files[name] = f"{len(names)}.safetensors"
+            save_file({name: tensor.cpu().contiguous()}, folder / files[name])
     if not names:
         raise InputError("The update has no tensors. An iterator can be read only once.")
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
