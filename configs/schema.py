@@ -81,6 +81,7 @@ class CacheConfig:
     memory_fraction: float | None = None
     tokens: int | None = None
     prefix: bool = True
+    dtype: str = "auto"
 
 
 @dataclass

@@ -71,6 +71,7 @@ class LLM:
         draft_quantization: str | None = None,
         draft_vocabulary: int | None = None,
         groups: int | None = None,
+        cache_dtype: str = "auto",
     ) -> None:
         method = (lambda _: speculation) if isinstance(speculation, Method) else None
         config = Config(
@@ -109,7 +110,7 @@ class LLM:
                 draft_vocabulary=draft_vocabulary,
                 groups=groups,
             ),
-            cache=CacheConfig(memory_fraction, cache_tokens, prefix),
+            cache=CacheConfig(memory_fraction, cache_tokens, prefix, cache_dtype),
         )
         self.pipeline = Pipeline(calls.plain(config), method).load()
         self._caller = Caller(self.pipeline)

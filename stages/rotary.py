@@ -9,7 +9,7 @@ from torch import Tensor
 from spd.stages.errors import InputError
 from spd.stages.mixers import AttentionSpec, Rope
 
-SCALED_TYPES = ("linear", "llama3", "yarn", "longrope")
+SCALED_TYPES = ("linear", "llama3", "yarn", "longrope", "proportional")
 
 
 class Rotary(NamedTuple):
@@ -32,6 +32,11 @@ def rotary_from_config(config: Any, head_dim: int, layer_type: str = "full_atten
         size = int(head_dim * parameters.get("partial_rotary_factor", 1.0))
         exponents = torch.arange(0, size, 2, dtype=torch.float32) / size
         return Rotary((1.0 / parameters["rope_theta"] ** exponents).tolist(), 1.0, context)
+    if kind == "proportional":  # Pairs span the whole head, and all but the first few stand still.
+        exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+        turning = 1.0 / parameters["rope_theta"] ** exponents / parameters.get("factor", 1.0)
+        turning[int(parameters.get("partial_rotary_factor", 1.0) * head_dim // 2) :] = 0
+        return Rotary(turning.tolist(), 1.0, context)
     if kind not in SCALED_TYPES:
         raise InputError(
             f"The RoPE scaling {kind!r} is not supported. Use a model with {', '.join(SCALED_TYPES)} or none."

@@ -46,6 +46,7 @@ class ModelSpec:
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    joint_qk_norm: bool = False  # whether one norm spans all heads' queries, and one all keys
     gated_attention: bool = False
     norm_offset: float = 0.0  # a norm's scale is its stored weight plus this
 
@@ -66,14 +67,21 @@ class ModelSpec:
     delta_key_dim: int = 0
     delta_value_dim: int = 0
     delta_kernel: int = 0
+    delta_by_head: bool = False  # whether the checkpoint has in_proj_qkvz and in_proj_ba, whose rows go by key head
 
     own_mixers: dict[int, Mixer] = field(default_factory=dict)  # by layer
+
+    fp8_cache: bool = False  # from `cache.dtype`. Only the model's own layers have it, and no drafter's.
 
     gate: Gate = Gate.SILU
     fused_projections: bool = False  # whether the checkpoint has qkv_proj and gate_up_proj
     output_norms: bool = False  # whether each branch's output is normalised before it joins the residual stream
+    layer_scales: bool = False  # whether a stored number multiplies each layer's output
     embedding_scale: float = 1.0
+    logit_cap: float = 0.0  # If it is set, the logits become cap x tanh(logit / cap).
     query_scale: float = 1.0  # a further factor on attention scores; it needs `qk_norm`
+    query_growth: float = 0.0  # see `AttentionSpec`
+    growth_period: int = 1
     sinks: bool = False  # whether each head's softmax has one more logit, which has no value
     window_frequencies: list[float] = field(default_factory=list)  # if the window layers have a RoPE of their own
     window_rotary_scale: float = 1.0
@@ -85,6 +93,9 @@ class ModelSpec:
     active_groups: int = 1
     expert_scale: float = 1.0
     shared_expert_gated: bool = True
+    experts_beside_mlp: bool = (
+        False  # whether the shared expert is the layer's MLP, and both parts have norms (Gemma 4)
+    )
     expert_bias: bool = False  # on the router and on both maps of each expert
     interleaved_experts: bool = False  # whether gate and up outputs alternate in the checkpoint
 
@@ -109,8 +120,10 @@ class ModelSpec:
             qkv_bias=self.qkv_bias,
             output_bias=self.output_bias,
             qk_norm=self.qk_norm,
+            joint_qk_norm=self.joint_qk_norm,
             gated=self.gated_attention,
             query_scale=self.query_scale,
+            query_growth=(self.query_growth, self.growth_period),
             sinks=self.sinks,
         )
 
@@ -127,12 +140,23 @@ class ModelSpec:
             kernel=self.delta_kernel,
         )
         others = dict.fromkeys(self.window_layers, windowed) | dict.fromkeys(self.delta_layers, delta) | self.own_mixers
-        return [others.get(layer, self.attention) for layer in range(self.num_layers)]
+        mixers = [others.get(layer, self.attention) for layer in range(self.num_layers)]
+        return [replace(each, fp8=True) if self.fp8_cache and not each.is_recurrent else each for each in mixers]
 
     @cached_property
     def is_recurrent(self) -> bool:
         """Whether some layer keeps a state for each request, so that a cached prefix needs a saved copy of it."""
         return any(mixer.is_recurrent for mixer in self.mixers)
+
+    @property
+    def has_plain_attention(self) -> bool:
+        """Whether every layer has an attention that the trainers of drafters can model."""
+        return all(isinstance(mixer, AttentionSpec) and mixer.is_plain for mixer in self.mixers)
+
+    @property
+    def joined_layers(self) -> set[int]:
+        """The layers with which no stage can begin."""
+        return {layer for layer, mixer in enumerate(self.mixers) if mixer.needs_previous}
 
     @property
     def widest_window(self) -> int:
@@ -175,10 +199,12 @@ class ModelSpec:
         return embedding * self.embedding_parameters * itemsize + lm_head * self.lm_head_bytes(itemsize)
 
     def _parts(self, layer: int, active: bool) -> list[int]:
-        """The parameters of a layer's mixer, its MLP or routed experts, its shared expert, and its router."""
+        """The parameters of a layer's mixer, its MLP or routed experts, its shared expert, and what is never packed."""
         if layer in self.expert_layers:
             experts = self.active_experts if active else self.experts
             widths = [3 * experts * self.expert_size, 3 * self.shared_expert_size, self.experts]
         else:
             widths = [3 * self.intermediate_size, 0, 0]
-        return [self.mixers[layer].parameters(self.hidden_size), *(width * self.hidden_size for width in widths)]
+        mixer, (mlp, shared, router) = self.mixers[layer], (width * self.hidden_size for width in widths)
+        plain = mixer.plain_parameters
+        return [mixer.parameters(self.hidden_size) - plain, mlp, shared, router + plain]

@@ -57,6 +57,8 @@ def randomise(model, seed):
         for name, bias in model.named_buffers():
             if "e_score_correction_bias" in name:
                 bias.copy_(0.2 * torch.randn(bias.shape, generator=generator))
+            elif "layer_scalar" in name:
+                bias.uniform_(0.5, 1.5, generator=generator)
     return model
 
 

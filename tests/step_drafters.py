@@ -79,13 +79,17 @@ class Mtp(nn.Module):
         decoder, positions = self.target().get_decoder(), torch.arange(tokens.shape[1])[None]
         x = self.fc(torch.cat([self.enorm(decoder.embed_tokens(tokens)), self.hnorm(state)], -1))
         turns = decoder.rotary_emb(x, positions)
-        x = self.norm(self.layer(x, position_embeddings=turns, attention_mask=causal(x)))
+        # A sparse layer's mask counts the tokens.
+        mask = torch.arange(x.shape[1] + 1)[None] if hasattr(self.layer.self_attn, "indexer") else causal(x)
+        y = self.layer(x, position_embeddings=turns, attention_mask=mask)
+        x = self.norm(y[0] if isinstance(y, tuple) else y)
         return x, self.target().lm_head(x)
 
     def save(self, folder):
         """Adds the layer to the target's checkpoint in `folder`, with separate experts, as published ones have."""
         config = self.target().config
-        if config.model_type == "glm4_moe":
+        if config.model_type.startswith(("glm", "deepseek")):
+            edit_config(folder, num_nextn_predict_layers=1)
             extra = f"model.layers.{config.num_hidden_layers}"
             names = {"layer": "", "fc": ".eh_proj", "enorm": ".enorm", "hnorm": ".hnorm", "norm": ".shared_head.norm"}
         else:

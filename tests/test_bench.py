@@ -146,8 +146,9 @@ def test_packed_contenders_are_set_beside_the_plain_model(llama, compare):
 def test_fewer_bits_diverge_further(llama, tmp_path):
     write_lines(tmp_path / "lines.jsonl", [{"prompt_token_ids": [1, 2, 3]}, {"prompt_token_ids": [4] * 20}])
     config = Config(model=llama, input=str(tmp_path), device="cpu", pipeline=PipelineConfig(1, transport="local"))
-    found = divergences(config, [None, "int8", "fp8", "int4"], max_tokens=20)
-    assert found[None] == (0, 1) and 0 < found["int8"][0] < found["fp8"][0] < found["int4"][0] and found["int4"][1] < 1
+    found = divergences(config, [None, "int8", "fp8", "int4", "fp8-cache"], max_tokens=20)
+    assert found[None][:2] == (0, 1) and found[None][2] == found[None][3] > 1 and found["fp8-cache"][0] > 0
+    assert 0 < found["int8"][0] < found["fp8"][0] < found["int4"][0] and found["int4"][1] < 1
 
 
 def test_answers_are_scored_by_the_users_checker(chatty, compare, tmp_path):

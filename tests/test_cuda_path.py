@@ -277,7 +277,7 @@ def test_sdpa_on_a_gpu_is_kept_from_cudnn_and_the_setting_is_put_back(cuda, llam
         monkeypatch.setattr(
             attention.F,
             "scaled_dot_product_attention",
-            lambda *a: seen.append(torch.backends.cuda.cudnn_sdp_enabled()) or sdpa(*a),
+            lambda *a, **k: seen.append(torch.backends.cuda.cudnn_sdp_enabled()) or sdpa(*a, **k),
         )
         llm.generate([[1]], SamplingParams(max_tokens=1))
     assert seen and not any(seen) and torch.backends.cuda.cudnn_sdp_enabled()

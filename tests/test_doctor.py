@@ -7,7 +7,7 @@ import shutil
 import pytest
 from safetensors.torch import load_file
 
-from spd.configs.schema import Config, DoctorConfig, PipelineConfig
+from spd.configs.schema import Config, DoctorConfig, PipelineConfig, SpeculationConfig
 from spd.engine.bench.shapes import SHAPES
 from spd.engine.planning.needs import rank_needs
 from spd.engine.planning.plan import make_plan
@@ -88,10 +88,7 @@ def test_a_prefill_chunk_grows_with_the_share_of_experts_that_a_row_leaves_idle(
 
 PUBLISHED = sorted(path.stem for path in SHARED.glob("published/configs/*.json") if "hf_quant" not in path.name)
 REFUSED = {
-    "DeepSeek|Kimi|GLM-5": "model_type '(deepseek|kimi|glm_moe_dsa)",
-    "MiniMax": "MiniMaxM2ForCausalLM",
-    "gemma-4": "Gemma4ForConditionalGeneration",
-    "NVFP4": "ModelOpt's NVFP4",
+    "DeepSeek-V4": "model_type 'deepseek_v4'",
 }
 
 
@@ -105,7 +102,11 @@ def test_a_published_config_is_planned_or_refused_by_name(ask, shared, tmp_path,
         with pytest.raises(InputError, match=named):
             ask(config, 1000)
     else:
-        code, shown = ask(config, 1000)
-        assert code == 0 and ("quantised" in shown) == bool(re.search("FP8|W4A16|gpt-oss", name))
-        if name == "Llama-3.1-70B-Instruct-FP8":
-            assert float(re.search(r"(\d+\.\d\d) GB", shown)[1]) == pytest.approx(72.7, abs=0.1)
+        code, shown = ask(config, 2000, speculation=SpeculationConfig("none" if name == "DeepSeek-V3" else "auto"))
+        assert code == 0 and ("quantised" in shown) == bool(
+            re.search("FP[48]|W4A16|gpt-oss|DeepSeek|Kimi|MiniMax", name)
+        )
+        if gigabytes := {"Llama-3.1-70B-Instruct-FP8": 72.7, "DeepSeek-V3": 694.5}.get(name):
+            assert float(re.search(r"(\d+\.\d\d) GB", shown)[1]) == pytest.approx(gigabytes, rel=0.002)
+        if name == "DeepSeek-V3":  # 61 layers of 576 values in bfloat16
+            assert f"{61 * 576 * 2 / 1000:.1f} MB" in shown

@@ -20,6 +20,7 @@ from tests.processes import ROOT, torchrun
 from tests.processes import run as run_process
 from tests.standin.ticks import counted_ticks, most
 from tests.step_drafters import GLM, STEPS, Eagle, Mtp, copy_of, edit_config, spy_on_steps, trained
+from tests.test_families import LATENT, SPARSE
 
 SAMPLES = ROOT / "tests/samples/eagle"
 TARGET, PROMPT_LENGTH = str(SAMPLES / "target"), 19
@@ -105,8 +106,9 @@ def assert_mtp_is_like(step, model, **settings):
 
 
 @pytest.mark.parametrize("kernels", ["torch", "native"])
-def test_glm_mtp_has_the_logits_of_transformers(tmp_path, kernels):
-    model, _ = with_mtp(tmp_path, "glm4_moe", **GLM)
+@pytest.mark.parametrize(("family", "shape"), [("glm4_moe", GLM), ("deepseek_v3", LATENT)])
+def test_mtp_has_the_logits_of_transformers(tmp_path, family, shape, kernels):
+    model, _ = with_mtp(tmp_path, family, **shape)
     target = transformers.AutoModelForCausalLM.from_pretrained(model, experts_implementation="eager")
     target._keys_to_ignore_on_load_unexpected = [r"model\.layers\.5.*"]
     theirs = transformers.modeling_layers.MtpModel.from_pretrained(target)
@@ -118,10 +120,16 @@ def test_glm_mtp_has_the_logits_of_transformers(tmp_path, kernels):
     assert_mtp_is_like(step, model, kernels=kernels)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"])
 def test_qwen35_mtp_has_the_logits_of_its_parts(tmp_path, family):
-    experts = models.EXPERTS | {"shared_expert_intermediate_size": 16} if "moe" in family else {}
+    experts = models.EXPERTS | {"shared_expert_intermediate_size": 16} if family != "qwen3_5_text" else {}
     model, drafter = with_mtp(tmp_path, family, **models.HYBRID, **experts)
+    assert_mtp_is_like(drafter.step, model)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa"])
+def test_a_sparse_mtp_layer_has_its_own_indexer(tmp_path, family):
+    model, drafter = with_mtp(tmp_path, family, **SPARSE)
     assert_mtp_is_like(drafter.step, model)
 
 

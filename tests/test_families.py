@@ -35,6 +35,27 @@ GLM = {
     "use_qk_norm": True,
     "attention_bias": True,
 }
+LATENT = {key: value for key, value in GLM.items() if key != "use_qk_norm"} | {
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 1,
+    "q_lora_rank": 24,
+    "kv_lora_rank": 16,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 12,
+}
+# With few heads, many scores would be exactly 0, and transformers breaks a tie either way.
+SPARSE = LATENT | {"index_topk": 6, "index_head_dim": 16, "index_n_heads": 24}
+GEMMA_4 = {
+    "layer_types": ["sliding_attention", "full_attention", "full_attention"],
+    "sliding_window": 8,
+    "global_head_dim": 16,
+    "hidden_size_per_layer_input": 0,
+    "tie_word_embeddings": False,
+}
+GEMMA_4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
+GEMMA_4_EXPERTS |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "final_logit_softcapping": 3.0}
+GROWING = YARN | {"rope_theta": 1e4, "llama_4_scaling_beta": 0.5, "original_max_position_embeddings": 16}
 FAMILIES = {
     "llama2": (
         "llama",
@@ -60,6 +81,18 @@ FAMILIES = {
     "mixtral": ("mixtral", {"sliding_window": 8, "num_local_experts": 4}),
     "glm4_moe": ("glm4_moe", GLM),
     "gpt_oss": ("gpt_oss", {"sliding_window": 8, "num_local_experts": 4, "num_experts_per_tok": 2}),
+    "deepseek_v3": ("deepseek_v3", LATENT | {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.0}}),
+    "deepseek_v3 without a query rank": ("deepseek_v3", LATENT | {"q_lora_rank": None, "rope_interleave": False}),
+    "deepseek_v32": ("deepseek_v32", SPARSE),
+    "glm_moe_dsa": (
+        "glm_moe_dsa",
+        SPARSE | {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "full", "full"]},
+    ),
+    "gemma4": ("gemma4_text", GEMMA_4),
+    "gemma4 with experts": ("gemma4_text", GEMMA_4 | GEMMA_4_EXPERTS),
+    "minimax_m2": ("minimax_m2", {"num_local_experts": 4, "num_experts_per_tok": 2, "rotary_dim": 4}),
+    "qwen3_next": ("qwen3_next", models.HYBRID | models.EXPERTS | {"shared_expert_intermediate_size": 16}),
+    "ministral3": ("ministral3", {"rope_parameters": GROWING}),
 }
 
 
@@ -99,7 +132,7 @@ def test_logits_and_tokens_equal_transformers(tmp_path, family, count):
         assert (result.stats["accepted"] > count / 3) == (place is half_right)
 
 
-@pytest.mark.parametrize("family", ["mixtral", "glm4_moe", "qwen3_5_moe"])
+@pytest.mark.parametrize("family", ["mixtral", "glm4_moe", "qwen3_5_moe", "deepseek_v3", "minimax_m2"])
 def test_experts_in_one_tensor_and_apart_are_the_same(tmp_path, family):
     (model_type, changes), prompt, results = FAMILIES[family], models.random_prompt(9), []
     for apart in (True, False):
@@ -193,7 +226,9 @@ def test_the_old_rope_spelling_means_the_same(tmp_path):
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"model_type": "custom", "auto_map": {"AutoConfig": "code.Config"}}, "custom"),
-        ({"model_type": "deepseek_v3", "kv_lora_rank": 512}, "latent attention"),
+        ({"model_type": "deepseek_v3", "scoring_func": "softmax"}, "scoring_func"),
+        ({"model_type": "gemma4_text", "rope_parameters": ...}, "hidden_size_per_layer_input"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "qwen3"}}, "text model of the type 'qwen3'"),
         ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
         ({"rope_parameters": ..., "rope_scaling": {"type": "spiral"}}, "spiral"),

@@ -262,5 +262,5 @@ def without_weights(needs):
 def test_a_drafter_of_ones_own_that_reads_hidden_states_still_gets_every_row(llama, caplog):
     with local(llama, 1, Method("mine", needs=Needs(taps=[2]))) as llm:
         assert cached(llm.generate(QUESTIONS[:2], SHORT)) == [0, 0]
-        assert llm.report()["settings"]["cache"] == {"prefix": False}
+        assert llm.report()["settings"]["cache"]["prefix"] is False
     assert "the prefix cache is off" in caplog.text

@@ -90,6 +90,16 @@ def test_modelopt_and_fbgemm_store_the_same_fp8_in_other_shapes(tmp_path, name, 
         local(tmp_path, quantization="int8")
 
 
+def test_modelopts_nvfp4_multiplies_by_its_tensors_scale(tmp_path):
+    def rename(tensors):
+        for name in [name for name in tensors if name.endswith("weight_packed")]:
+            stem = name.removesuffix("_packed")
+            tensors[stem], tensors[f"{stem}_scale_2"] = tensors.pop(name), 1 / tensors.pop(f"{stem}_global_scale")[0]
+
+    edit_config(edited("compressed-nvfp4", tmp_path, rename), quantization_config=modelopt("NVFP4", group_size=16))
+    assert_unpacked_text(tmp_path)
+
+
 @pytest.mark.parametrize("kernels", ["native", "triton"])
 @pytest.mark.parametrize("module", ["self_attn.k_proj", "mlp.experts.1.up_proj"])
 def test_a_module_that_was_left_unquantised_runs_beside_the_others(interpreted, tmp_path, module, kernels):
@@ -132,7 +142,8 @@ def compressed(weights=(), **changes):
         (modelopt("W4A8_AWQ"), "ModelOpt's W4A8_AWQ"),
         (compressed(transform_config={"config_groups": {}}), "transform"),
         (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparsity"),
-        (compressed({"type": "float", "group_size": 16}, format="nvfp4-pack-quantized"), "nvfp4"),
+        (compressed({"type": "float", "group_size": 32}, format="mxfp4-pack-quantized"), "mxfp4"),
+        (modelopt("NVFP4", group_size=32), "NVFP4 in groups of 32"),
         (compressed({"group_size": 48}), "groups of 48"),
     ],
 )

@@ -37,7 +37,7 @@ TEMPLATES = {
     "qwen3_5_nothink": (False, True, 2),
 }
 WITHOUT_TOOLS = ["Phi-4-mini", "phi3", "phi3_5", "gemma3", "llama3", "deepseek-ai-DeepSeek-R1-Distill-Llama-8B"]
-OTHER_FAMILIES = ("Kimi", "deepseek-ai-DeepSeek-V", "google-gemma-4")
+OTHER_FAMILIES = ("Kimi", "deepseek-ai-DeepSeek-V", "google-gemma-4")  # test_sections.py has these.
 ENDS = ["</s>", "<|im_end|>", "<|eot_id|>", "<|call|>", "<|return|>", "<end_of_turn>", "<｜end▁of▁sentence｜>"]
 SPECIAL = "<|channel|> <|message|> <|start|> <|end|> <|constrain|> <|python_tag|> [TOOL_CALLS] [ARGS] [CALL_ID] [THINK]"
 ADDED = "<think> </think> <tool_call> </tool_call> <arg_key> </arg_key> <arg_value> </arg_value>"

@@ -116,7 +116,7 @@ def test_prefill_folds_its_parts_in_registers_and_decoding_beside_it_is_split(ca
         builder.begin_segment([0] * 600, 1, 0)
         for position in positions:
             builder.add_row(0, position, 0)
-    assert ours.view(builder.build())._places.tolist() == [0] + [WHOLE.value] * 128
+    assert ours.view(builder.build()).jobs.places.tolist() == [0] + [WHOLE.value] * 128
 
 
 def test_the_start_up_check_passes(card):

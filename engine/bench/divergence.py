@@ -1,9 +1,9 @@
-"""Measures how far each `quantization` moves a model's next-token distribution, on the model's own answers."""
+"""Measures how far each `quantization` and an FP8 cache move a model's next-token distribution, on its answers."""
 
 import argparse
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from math import ceil
+from math import ceil, exp
 
 import torch
 from torch import Tensor
@@ -18,6 +18,9 @@ from spd.stages.loading.loader import LoadedModel
 from spd.stages.loading.model import open_weights
 from spd.stages.packet import CacheSize, PacketBuilder
 from spd.stages.weights.quantising import PACKINGS
+
+FP8_CACHE = "fp8-cache"
+KINDS = (*PACKINGS, FP8_CACHE)
 
 
 def scorer(config: Config, context: int) -> Callable[[list[int], int], Tensor]:
@@ -39,8 +42,8 @@ def scorer(config: Config, context: int) -> Callable[[list[int], int], Tensor]:
 
 
 @torch.inference_mode()
-def divergences(config: Config, kinds: Sequence[str], max_tokens: int) -> dict[str, tuple[float, float]]:
-    """Returns each kind's mean KL(plain || packed) in nats, and the share of positions with the same best token."""
+def divergences(config: Config, kinds: Sequence[str], max_tokens: int) -> dict[str, tuple[float, ...]]:
+    """Returns each kind's mean KL(plain || packed) in nats, share of the same best tokens, and both perplexities."""
     sampling = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "seed": 0, "max_tokens": max_tokens}
     with Pipeline(config, disposable=True) as pipeline:
         maker, lines = pipeline.load().maker, [line for lines in read_sets(config).values() for line in lines]
@@ -52,16 +55,23 @@ def divergences(config: Config, kinds: Sequence[str], max_tokens: int) -> dict[s
             pass
     answers = [(each.prompt, each.result().token_ids) for each in requests]
     context = max(len(prompt + answer) for prompt, answer in answers)
-    plain, *packed = (scorer(replace(config, quantization=kind), context) for kind in (None, *kinds))
-    sums = torch.zeros(len(kinds), 2, dtype=torch.float64)
+    plain, *packed = (scorer(_with_kind(config, kind), context) for kind in (None, *kinds))
+    sums = torch.zeros(len(kinds), 4, dtype=torch.float64)
     for prompt, answer in answers:
         right = plain(prompt + answer, len(answer))
         for total, score in zip(sums, packed, strict=True):
             ours = score(prompt + answer, len(answer))
             total[0] += (right.exp() * (right - ours)).sum().item()
             total[1] += (ours.argmax(1) == right.argmax(1)).sum().item()
+            total[2:] -= torch.stack([each[range(len(answer)), answer].sum().cpu() for each in (ours, right)])
     means = (sums / sum(len(answer) for _, answer in answers)).tolist()
-    return {kind: (divergence, same) for kind, (divergence, same) in zip(kinds, means, strict=True)}
+    return {kind: (*each[:2], *map(exp, each[2:])) for kind, each in zip(kinds, means, strict=True)}
+
+
+def _with_kind(config: Config, kind: str | None) -> Config:
+    if kind == FP8_CACHE:
+        return replace(config, cache=replace(config.cache, dtype="fp8"))
+    return replace(config, quantization=kind)
 
 
 def main() -> None:
@@ -70,11 +80,15 @@ def main() -> None:
     parser.add_argument("input", nargs="?", help="a job file, or a folder of them (default: the built-in prompts)")
     parser.add_argument("--every", type=int, default=1, help="the stride through each file")
     parser.add_argument("--max-tokens", type=int, default=256)
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     options = parser.parse_args()
     config = Config(model=options.model, input=options.input, speculation=SpeculationConfig("none"))
-    config.bench.every, config.cache.memory_fraction = options.every, 0.2  # The four scorers need the rest.
-    for kind, (divergence, same) in divergences(config, list(PACKINGS), options.max_tokens).items():
-        print(f"{kind:5} KL divergence {divergence:.4f} nats a token, the same best token {same:.1%}")
+    config.bench.every, config.cache.memory_fraction = options.every, 0.2  # The scorers need the rest.
+    for kind, (divergence, same, ours, plain) in divergences(config, options.kinds, options.max_tokens).items():
+        print(
+            f"{kind:9} KL divergence {divergence:.4f} nats a token, the same best token {same:.1%}, "
+            f"perplexity {ours:.4f} against {plain:.4f}"
+        )
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ class SimulatedBackend(Backend):
         return Weightless(outputs // 2 if gate else outputs, inputs)
 
     def cache(self, layers: Sequence[AttentionLayer], blocks: int) -> Cache:
-        return NoCache(layers[0].spec.queries)
+        return NoCache(layers[0].spec.heads * layers[0].spec.value_dim)
 
     def experts(
         self, spec: ModelSpec, weights: Sequence[ExpertWeights], score_bias: Tensor | None = None
@@ -104,6 +104,12 @@ class NoView(View):
 
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         return qkv[:, : self.width]
+
+    def choose(self, layer: AttentionLayer, qk: Tensor, weights: Tensor, top: int, context: int) -> Tensor:
+        return weights
+
+    def attend_chosen(self, layer: AttentionLayer, qk: Tensor, chosen: Tensor) -> Tensor:
+        return self.attend(layer, qk)
 
     def move(self) -> None:
         pass

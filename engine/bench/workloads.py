@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -17,7 +17,8 @@ from spd.stages.backends.triton.kernels import tiles
 from spd.stages.backends.triton.kernels.card import Card
 from spd.stages.backends.triton.kernels.tiles import Tile, Tiling
 from spd.stages.families import describe_model
-from spd.stages.mixers import DeltaSpec
+from spd.stages.loading.formats import NVFP4
+from spd.stages.mixers import AttentionSpec, DeltaSpec, LatentSpec
 from spd.stages.packet import CacheSize, Packet, PacketBuilder
 from spd.stages.spec import Gate, ModelSpec
 from spd.stages.weights.matrix import Matrix
@@ -25,7 +26,8 @@ from spd.stages.weights.packed import Code, Packing
 from spd.stages.weights.quantising import LM_HEAD_PACKING, PACKINGS
 
 SPECS = {name: describe_model(shape) for name, shape in SHAPES.items()} | {
-    "gpt-oss-120b": describe_model({"model_type": "gpt_oss"}),  # These two are transformers' defaults.
+    "deepseek-v3.2": describe_model({"model_type": "deepseek_v32"}),
+    "gpt-oss-120b": describe_model({"model_type": "gpt_oss"}),  # These are transformers' defaults.
     "glm-4.5-air": describe_model({"model_type": "glm4_moe", "n_group": 4, "topk_group": 2}),
 }
 SPECS["phi-3"] = replace(SPECS["llama-8b"], head_dim=96, kv_heads=32, rotary_frequencies=[1.0] * 48)
@@ -34,9 +36,14 @@ FORMS: dict[str, Packing | None] = {
     **PACKINGS,
     "awq": Packing(Code.INT4, 128, torch.float16, has_zeros=True),
     "mxfp4": Packing(Code.FP4, 32, torch.bfloat16),
+    "nvfp4": NVFP4,
 }
 EXPERTS = {"qwen3-30b-a3b": "plain", "gpt-oss-120b": "mxfp4", "glm-4.5-air": "fp8"}
-ATTENTION = ("llama-8b", "llama-70b", "qwen3.5-4b", "phi-3", "gpt-oss-120b")
+SPARSE = cast(LatentSpec, SPECS["deepseek-v3.2"].mixers[0])
+ATTENTION = {name: SPECS[name].attention for name in ("llama-8b", "llama-70b", "qwen3.5-4b", "phi-3", "gpt-oss-120b")}
+ATTENTION["gemma-4"] = replace(ATTENTION["qwen3.5-4b"], kv_heads=2, head_dim=512, rope=((1.0,) * 256, 1.0))
+ATTENTION["deepseek-v3"] = SPARSE.attention
+ATTENTION |= {f"{name} fp8": replace(ATTENTION[name], fp8=True) for name in ("llama-70b", "deepseek-v3")}
 
 
 class UncheckedBackend(TritonBackend):
@@ -81,8 +88,10 @@ def workloads(card: Card, dtype: torch.dtype) -> Iterator[Workload]:
         for tile in offered(packing, tiles.expert_share(spec)):
             yield Workload("experts", f"{model} {form}", dtype, tile, partial(experts, backend, spec, packing, tile))
     yield Workload("embedding", "int8", dtype, None, partial(embedding, backend, SPECS["qwen3.5-4b"]))
-    for model in ATTENTION:
-        yield Workload("attention", model, dtype, None, partial(attention, backend, SPECS[model]))
+    for model, mixer in ATTENTION.items():
+        yield Workload("attention", model, dtype, None, partial(attention, backend, mixer))
+    yield Workload("indexer", "deepseek-v3.2", dtype, None, partial(indexer, backend, SPARSE))
+    yield Workload("heads", "deepseek-v3.2", dtype, None, partial(head_maps, backend, SPARSE))
     yield Workload("delta", "qwen3.5-4b", dtype, None, partial(delta_net, backend, SPECS["qwen3.5-4b"]))
     yield Workload("sampler", "llama-8b", dtype, None, partial(sampler, backend, SPECS["llama-8b"]))
     yield Workload("norm", "llama-70b", dtype, None, partial(norm, backend, SPECS["llama-70b"]))
@@ -107,13 +116,26 @@ def experts(backend: Backend, spec: ModelSpec, packing: Packing | None, tile: Ti
     layer(_empty(backend, rows, spec.hidden_size), _empty(backend, rows, spec.experts))
 
 
-def attention(backend: Backend, spec: ModelSpec, rows: int) -> None:
-    gain = backend.norm(_empty(backend, spec.head_dim), 1e-5, spec.norm_offset) if spec.qk_norm else None
+def attention(backend: Backend, spec: AttentionSpec, rows: int) -> None:
+    gain = backend.norm(_empty(backend, spec.head_dim), 1e-5, 1.0) if spec.qk_norm else None
     sinks = _empty(backend, spec.heads).float() if spec.sinks else None
-    layer = AttentionLayer(1, replace(spec.attention, window=rows - 1), gain, gain, sinks)
+    scales = _empty(backend, 2).float() if spec.fp8 else None
+    layer = AttentionLayer(1, replace(spec, window=rows - 1), gain, gain, sinks, scales)
     cache = backend.cache([replace(layer, index=0), layer], 8192 + rows)
-    cache.view(_packet(rows)).attend(layer, _empty(backend, rows, (spec.heads + 2 * spec.kv_heads) * spec.head_dim))
+    cache.view(_packet(rows)).attend(layer, _empty(backend, rows, spec.qkv_width))
     cache.move(np.ones((rows, 2), np.int32))
+
+
+def indexer(backend: Backend, spec: LatentSpec, rows: int) -> None:
+    assert spec.indexer
+    layer = AttentionLayer(0, spec.indexer)
+    qk, weights = _empty(backend, rows, layer.spec.qkv_width), _empty(backend, rows, spec.index_heads)
+    backend.cache([layer], 8192 + rows).view(_packet(rows)).choose(layer, qk, weights, spec.top, 160_000 + rows)
+
+
+def head_maps(backend: Backend, spec: LatentSpec, rows: int) -> None:
+    for outputs, inputs in ((spec.latent, spec.plain_dim), (spec.value_dim, spec.latent)):
+        backend.head_linear(_empty(backend, spec.heads, outputs, inputs))(_empty(backend, rows, spec.heads, inputs))
 
 
 def delta_net(backend: Backend, model: ModelSpec, rows: int) -> None:

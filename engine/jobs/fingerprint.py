@@ -18,7 +18,7 @@ VERSIONS = ("1", "2")
 VERSION = VERSIONS[-1]
 TRY_AGAIN = f"{VERSION}-again"  # marks a request that failed while it ran; it matches no line, so a rerun replaces it
 PARTS = (
-    "model, dtype, quantization, adapter, tokenizer or chat template",
+    "model, dtype, cache.dtype, quantization, adapter, tokenizer or chat template",
     "sampling settings or use of cospec",
     "prompt or chat settings",
 )

@@ -43,7 +43,7 @@ class Format1:
         plan, config, tokenizer = self._pipeline.plan, self._pipeline.config, self._pipeline.maker.tokenizer
         model = _sampled_hash(plan.source, plan.dtype)
         adapter = plan.source.adapter and _sampled_hash(plan.source.adapter_source, plan.dtype, "adapter_*")
-        if any(changes := [adapter, plan.quantization, plan.spec.long_rotary]):
+        if any(changes := [adapter, plan.quantization, plan.spec.long_rotary, *["fp8 cache"] * plan.spec.fp8_cache]):
             model = short_hash([model, changes])
         if (config.tokenizer or config.chat_template) and tokenizer:
             model = short_hash([model, tokenizer.hf.get_vocab(), tokenizer.hf.chat_template])

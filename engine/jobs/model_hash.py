@@ -33,10 +33,11 @@ def model_hash(pipeline: Pipeline) -> str:
     plan, config, maker = pipeline.plan, pipeline.config, pipeline.maker
     source = plan.source
     shards = set(weight_files(source).values()) if source.is_local else None
+    changes = ["fp8 cache"] if plan.spec.fp8_cache else []  # Without any, the hash is the one that it always was.
     parts = [
         _identity(source, MODEL_FILES + TOKENIZER_FILES, shards),
         source.adapter and _identity(source.adapter_source, ("adapter_*",)),
-        [plan.dtype, plan.quantization, plan.spec.long_rotary, sorted(maker.eos_tokens)],
+        [plan.dtype, plan.quantization, plan.spec.long_rotary, sorted(maker.eos_tokens), *changes],
     ]
     if config.tokenizer:
         parts.append(_identity(Source(str(Path(config.tokenizer).expanduser())), TOKENIZER_FILES))

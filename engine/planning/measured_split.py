@@ -56,7 +56,7 @@ def better_split(plan: Plan, method: Method, timings: Timings) -> list[int] | No
     extras = [0.0] * len(paces)
     if not plan.dedicated_head:
         extras[-1] = at(timings.lm_head, rows) + drafting
-    split = balanced_split(costs, extras, max(1, method.needs.shared_layers), paces)
+    split = balanced_split(costs, extras, max(1, method.needs.shared_layers), paces, plan.spec.joined_layers)
 
     def tick(split: list[int]) -> float:
         stages = [[pace * size] * len(MEASURED_ROWS) for pace, size in zip(paces, parameters(split), strict=True)]
@@ -81,7 +81,7 @@ class SplitCache:
     def load(self) -> list[int] | None:
         with suppress(OSError, ValueError, TypeError, KeyError, InputError):
             split = [int(count) for count in json.loads(self.path.read_text())["layers"]]
-            check_split(split, len(self._plan.split), self._plan.spec.num_layers)
+            check_split(split, len(self._plan.split), self._plan.spec.num_layers, self._plan.spec.joined_layers)
             return split if split[-1] >= self._least_last else None
         return None
 

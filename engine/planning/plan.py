@@ -25,6 +25,7 @@ from spd.stages.spec import ModelSpec
 log = logging.getLogger(__name__)
 
 DTYPES = ("bfloat16", "float16", "float32", "float64")
+FP8_NAMES = ("fp8", "fp8_e4m3")  # The second is vLLM's other name for it.
 MAX_ROWS = {"cpu": 96, "cuda": 512}
 # A prefill chunk reads every expert's weights, which on a GPU takes as long as multiplying a few hundred rows by them.
 ROWS_PER_EXPERT, MAX_ROWS_WITH_EXPERTS = 128, 4096
@@ -83,6 +84,7 @@ def require_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
 def check_settings(config: Config) -> None:
     require_choice("device", config.device, ("auto", "cpu", "cuda"))
     require_choice("dtype", config.dtype, ("auto", *DTYPES))
+    require_choice("cache.dtype", config.cache.dtype, ("auto", *FP8_NAMES))
     require_choice("pipeline.transport", config.pipeline.transport, ("auto", "gloo", "local"))
     counts = {name: getattr(config, name) for name in ("threads", "max_batch", "max_rows", "max_context")}
     counts |= {"pipeline.stages": config.pipeline.stages, "cache.tokens": config.cache.tokens}
@@ -117,7 +119,8 @@ def choose_device(config: Config) -> str:
 
 def find_model(config: Config) -> tuple[Source, ModelSpec]:
     source = Source.of_model(config.model, config.revision, config.adapter)
-    return source, describe_source(source, config.quantization, config.max_context)
+    spec = describe_source(source, config.quantization, config.max_context)
+    return source, replace(spec, fp8_cache=config.cache.dtype in FP8_NAMES)
 
 
 def default_max_rows(device: str, spec: ModelSpec) -> int:

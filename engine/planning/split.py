@@ -1,6 +1,7 @@
 """Chooses how many layers each stage runs."""
 
 import logging
+from itertools import accumulate
 
 from spd.configs.schema import Config
 from spd.speculation.method import Method
@@ -24,8 +25,8 @@ def choose_split(config: Config, spec: ModelSpec, stages: int, method: Method, i
     trained = method.needs.trained_split
     dedicated = config.pipeline.dedicated_head
     if split is not None:
-        check_split(split, stages, spec.num_layers)
-    elif trained and len(trained) == stages:
+        check_split(split, stages, spec.num_layers, spec.joined_layers)
+    elif trained and len(trained) == stages and spec.joined_layers.isdisjoint(accumulate(trained)):
         split = trained
     else:
         split = _balanced(spec, stages, method, dedicated)
@@ -61,7 +62,7 @@ def _balanced(spec: ModelSpec, stages: int, method: Method, dedicated_head: bool
         # With a tuned width, the head stops drafting under heavy load. Its cost is then left out, because a split that
         # made room for it would be unbalanced at those times.
         extras[-1] = spec.lm_head_cost + (0 if method.tuned else method.needs.parameters_per_tick)
-    return balanced_split(spec.layer_costs, extras, least_last)
+    return balanced_split(spec.layer_costs, extras, least_last, joined=spec.joined_layers)
 
 
 def _within_memory(
@@ -74,4 +75,6 @@ def _within_memory(
         drafters = sum(model.layer_bytes(i, itemsize) for model in method.needs.models for i in range(model.num_layers))
         extras[-1] += spec.lm_head_bytes(itemsize) + method.needs.stored_parameters * itemsize + drafters
     loads = (sum(sizes[own.start : own.stop]) + extra for own, extra in zip(layer_ranges(split), extras, strict=True))
-    return split if max(loads) <= FULLEST * card else balanced_split(sizes, extras, max(1, method.needs.shared_layers))
+    if max(loads) <= FULLEST * card:
+        return split
+    return balanced_split(sizes, extras, max(1, method.needs.shared_layers), joined=spec.joined_layers)

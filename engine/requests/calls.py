@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from regex import Match
 
-from spd.engine.requests.schemas import Schema, argument, properties
+from spd.engine.requests.schemas import Schema, alternatives, argument, properties
 from spd.speculation.sampling.sampler import digest
 
 Function = dict[str, str]  # a name, and arguments as JSON text
@@ -20,6 +20,12 @@ Found = Iterator[tuple[Function, int]]
 Reader = Callable[[str, Match[str], dict[str, Schema]], Found]
 
 DECODER = json.JSONDecoder(strict=False)  # Models write raw newlines in strings.
+# The parts of Gemma 4's notation that are not JSON, and JSON's strings, in which nothing changes
+GEMMA_PARTS = re.compile(
+    r'<\|"\|>(?P<text>.*?)<\|"\|>|"(?:\\.|[^"\\])*"|(?<=[{,])\s*(?P<key>[^\s"<:,{}\[\]][^:,{}\[\]]*):|(?P<null>None)'
+    r"|(?P<end><tool_call\|>)",
+    re.DOTALL,
+)
 MOST_NESTED = 4  # how many calls deep an argument may quote others
 
 
@@ -56,6 +62,20 @@ def read_named(text: str, start: Match[str], _: dict[str, Schema]) -> Found:
     yield function({"name": start["name"], "arguments": arguments}), end
 
 
+def read_gemma(text: str, start: Match[str], _: dict[str, Schema]) -> Found:
+    """Keys are bare, and strings stand unescaped between marks. JSON is read too."""
+    spelt, at = "", start.end()
+    for part in GEMMA_PARTS.finditer(text, at):
+        spelt, at = spelt + text[at : part.start()], part.end()
+        if part["end"]:
+            yield function({"name": start["name"], "arguments": json_object(spelt, 0)[0]}), at
+            return
+        if part.lastgroup in ("text", "key"):
+            spelt += json.dumps(part[part.lastgroup]) + ":" * (part.lastgroup == "key")
+        else:
+            spelt += "null" if part["null"] else part[0]
+
+
 def read_listed(text: str, start: Match[str], _: dict[str, Schema]) -> Found:
     """Objects with a name and arguments, one after the other, perhaps in brackets."""
     end = start.start("json")
@@ -84,7 +104,7 @@ class Tags(NamedTuple):
     """A form in which each argument stands between tags. A grammar writes the first four fields as they are."""
 
     name: str  # what follows `<tool_call>`
-    key: str  # what precedes a value
+    key: str  # what precedes a value, with its KEY and perhaps whether it IS_STRING
     closing: str  # what follows it
     end: str
     key_pattern: str
@@ -94,16 +114,24 @@ class Tags(NamedTuple):
         if (name := start["name"]) is None:
             yield from read_enclosed(text, start, parameters)
             return
-        schema, at = parameters.get(name, {}), start.end("head")
-        arguments: dict[str, Any] = {}
-        while key := re.compile(rf"\s*{self.key_pattern}").match(text, at):
-            stop, at = self._closing(text, key.end(), properties(schema), {*arguments, key["key"]}, may_nest)
-            value = text[key.end() : stop].removesuffix("\n" * self.closing.startswith("\n"))
-            arguments[key["key"]] = argument(value, key["key"], schema)
+        schema = parameters.get(name, {})
+        arguments, at = self.arguments(text, start.end("head"), schema, may_nest)
         # Any word can follow the tag in prose. So a bare name needs arguments, or to be a tool that needs none.
         if self.name.startswith("NAME") and not arguments and (name not in parameters or schema.get("required")):
             raise ValueError("The tag is only mentioned.")
         yield function({"name": name, "arguments": arguments}), _past(self.end_pattern, text, at)
+
+    def arguments(self, text: str, at: int, schema: Schema, may_nest: bool = True) -> tuple[dict[str, Any], int]:
+        arguments, declared = dict[str, Any](), properties(schema)
+        while key := re.compile(rf"\s*{self.key_pattern}").match(text, at):
+            name = key["key"]
+            stop, at = self._closing(text, key.end(), declared, {*arguments, name}, may_nest)
+            value = text[key.end() : stop].removesuffix("\n" * self.closing.startswith("\n"))
+            is_string = key.groupdict().get("is_string") == "true" and any(
+                each["type"] == "string" for each in alternatives(declared.get(name, {}), schema)
+            )
+            arguments[name] = value if is_string else argument(value, name, schema)
+        return arguments, at
 
     def _closing(self, text: str, at: int, declared: Schema, given: set[str], may_nest: bool) -> tuple[int, int]:
         """Returns the span of the tag that closes a value, which may hold such tags as text.
@@ -123,3 +151,22 @@ class Tags(NamedTuple):
                 return tag.span()
             depth = max(0, depth - 1)
         raise ValueError("The argument is not closed.")
+
+
+class Section(NamedTuple):
+    """Patterns for a form in which one pair of marks encloses all calls. Their arguments are JSON, or in `tags`."""
+
+    head: str  # It holds the name.
+    end: str
+    closing: str
+    tags: Tags | None = None
+
+    def read(self, text: str, start: Match[str], parameters: dict[str, Schema], may_nest: bool = True) -> Found:
+        at = start.start("head")
+        while head := re.compile(rf"\s*{self.head}").match(text, at):
+            if self.tags and not re.compile(r"\s*\{").match(text, head.end()):
+                arguments, at = self.tags.arguments(text, head.end(), parameters.get(head["name"], {}), may_nest)
+            else:
+                arguments, at = json_object(text, head.end())
+            at = _past(rf"\s*{self.end}(\s*{self.closing})?", text, at)
+            yield function({"name": head["name"], "arguments": arguments}), at

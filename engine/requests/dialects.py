@@ -3,10 +3,11 @@
 Each dialect has what a grammar needs to write the marks, and what the parser needs to read them.
 """
 
+import re
 from functools import partial
 from typing import NamedTuple
 
-from spd.engine.requests.calls import Reader, Tags, read_enclosed, read_listed, read_named
+from spd.engine.requests.calls import Reader, Section, Tags, read_enclosed, read_gemma, read_listed, read_named
 
 
 class Reasoning(NamedTuple):
@@ -21,12 +22,13 @@ class Calls(NamedTuple):
     start: str  # a pattern for as much of a call as tells it from prose
     readers: tuple[Reader, ...]  # Those after the first are tried only once the answer has ended.
     mark: str
-    spellings: tuple[str, ...]  # with a NAME, ARGUMENTS as JSON, and perhaps an IDENTIFIER
+    spellings: tuple[str, ...]  # with a NAME, ARGUMENTS as JSON, and perhaps an IDENTIFIER or a NUMBER
     separators: tuple[str, ...] = ()  # none if an answer has room for only one call
     leads: tuple[str, ...] = ("",)
     closing: str = ""
     tags: Tags | None = None  # one more spelling
     ending: str = ""  # what shows that a call is over, before the answer is
+    others: str = ""  # further special tokens that the parser has to see
 
 
 THINK = Reasoning("<think>", "</think>")
@@ -82,9 +84,52 @@ MISTRAL = Calls(
     ("NAME[ARGS]ARGUMENTS",), ("[TOOL_CALLS]",), ending="[TOOL_CALLS]",
 )  # fmt: skip
 
+
+def _section(opening: str, head: str, end: str, closing: str, gap: str = "", tags: Tags | None = None) -> Calls:
+    """`head` is a spelling up to its arguments. Each call ends with the gap, since the lexer cannot look past it."""
+    pattern = re.escape(head).replace("NAME", r'(?P<name>[^\s"<>]+?)').replace("NUMBER", r"\d+")
+    read = Section(pattern, re.escape(end), re.escape(closing), tags).read
+    # The `>` is left out of the mark, since a tokenizer may join it to the newline.
+    mark, lead = (opening[:-1], opening[-1] + gap) if "DSML" in opening else (opening, gap)
+    return Calls(
+        rf"(?:{re.escape(opening)}\s*)?(?P<head>{pattern})", (read, partial(read, may_nest=False)), mark,
+        (f"{head}{gap}ARGUMENTS{gap}{end}{gap}",), ("",), (lead,), closing, tags, closing,
+    )  # fmt: skip
+
+
+def _invoked(section: str, prefix: str = "", flag: str = "") -> Calls:
+    head, end, key = f'<{prefix}invoke name="NAME">', f"</{prefix}invoke>", f'<{prefix}parameter name="KEY"{flag}>'
+    pattern = key.replace("KEY", r'(?P<key>[^"\n]+)').replace("IS_STRING", "(?P<is_string>true|false)")
+    tags = Tags(f"{head}\n", key, f"</{prefix}parameter>\n", f"{end}\n", pattern, rf"\s*{end}")
+    return _section(f"<{prefix}{section}>", head, end, f"</{prefix}{section}>", "\n", tags)
+
+
+DSML = "｜DSML｜", ' string="IS_STRING"'
+KIMI = "<|tool_calls_section_begin|>"
+
 # Both tables go by a sign, which is a text that the chat template holds. The first match counts.
-REASONINGS = {ANALYSIS: HARMONY, "[THINK]": Reasoning("[THINK]", "[/THINK]"), "think>": THINK}
+REASONINGS = {
+    ANALYSIS: HARMONY,
+    "<|channel>thought": Reasoning("<|channel>thought", "<channel|>"),  # Gemma 4
+    "[THINK]": Reasoning("[THINK]", "[/THINK]"),
+    "think>": THINK,
+}
 CALLS = {
+    "['name'] + '<｜tool▁sep｜>'": _section(  # DeepSeek-V3.1
+        "<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>NAME<｜tool▁sep｜>", "<｜tool▁call▁end｜>",
+        "<｜tool▁calls▁end｜>",
+    ),
+    "dsml_token + 'function_calls>": _invoked("function_calls", *DSML),  # DeepSeek-V3.2
+    "dsml_token + 'tool_calls>": _invoked("tool_calls", *DSML),  # DeepSeek-V4
+    "<minimax:tool_call>": _invoked("minimax:tool_call"),
+    KIMI: _section(
+        KIMI, "<|tool_call_begin|>functions.NAME:NUMBER<|tool_call_argument_begin|>", "<|tool_call_end|>",
+        "<|tool_calls_section_end|>",
+    ),
+    "<|tool_call>call:": Calls(  # Gemma 4
+        r"<\|tool_call>call:(?P<name>[^\s{]+)(?=\{)", (read_gemma,), "<|tool_call>",
+        ("call:NAMEARGUMENTS<tool_call|>",), ("<|tool_call>",), ending="<tool_call|>", others='<|"|>',
+    ),
     "<parameter=": QWEN,  # Qwen3-Coder and Qwen3.5
     "</arg_key><arg_value>": _glm(""),  # GLM-4.7
     "<arg_key>": _glm("\n"),  # GLM-4.5 and 4.6
@@ -130,5 +175,5 @@ class Layout(NamedTuple):
     def marks(self) -> str:
         """Holds the special tokens that the parser has to see."""
         calls = self.calls
-        spelt = (calls.mark, *calls.spellings, *(calls.tags or ())) if calls else ()
+        spelt = (calls.mark, calls.closing, calls.others, *calls.spellings, *(calls.tags or ())) if calls else ()
         return " ".join((*(self.reasoning or ()), *spelt))

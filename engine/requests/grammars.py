@@ -39,7 +39,7 @@ class Writer:
 
     def __init__(self, special: dict[str, int]) -> None:
         self._special = special
-        self._rules = ["TEXT: /(?s:.*)/", "IDENTIFIER: /[a-zA-Z0-9]{9}/"]
+        self._rules = ["TEXT: /(?s:.*)/", "IDENTIFIER: /[a-zA-Z0-9]{9}/", "NUMBER: /[0-9]{1,4}/"]
         self._parts: list[dict[str, Any]] = []
         self._part, self._until = cache(self._new_part), cache(self._new_until)  # Tools' parameters are often alike.
 
@@ -69,7 +69,7 @@ class Writer:
         spellings = []
         for name, parameters in tools.parameters.items():
             slots = {"ARGUMENTS": self._part(json=json.dumps({"type": "object"} | parameters))}
-            slots["IDENTIFIER"] = "IDENTIFIER"
+            slots |= {"IDENTIFIER": "IDENTIFIER", "NUMBER": "NUMBER"}
             for spelling in calls.spellings:
                 pieces = re.split(f"({'|'.join(slots)})", spelling)
                 spellings.append(" ".join(slots.get(x) or self._literal(x.replace("NAME", name)) for x in pieces))
@@ -91,7 +91,9 @@ class Writer:
         for key, schema in listed.items():
             if not re.fullmatch("[^<>\n]+", key) or not (value := self._value(schema, parameters, tags.closing)):
                 return ""
-            pieces.append(f"({self._literal(tags.key.replace('KEY', key))} {value}){'?' * (key not in required)}")
+            flags = {json.dumps(each["type"] == "string") for each in alternatives(schema, parameters)}
+            keys = sorted({tags.key.replace("IS_STRING", flag).replace("KEY", key) for flag in flags})
+            pieces.append(f"({self._any(tuple(keys))} {value}){'?' * (key not in required)}")
         return " ".join([*pieces, self._literal(tags.end)])
 
     def _value(self, schema: Any, root: Schema, closing: str) -> str:

@@ -3,10 +3,11 @@
 import json
 import re
 from collections import deque
+from itertools import count
 from typing import Any
 
 from spd.engine.requests.calls import call_id, function
-from spd.engine.requests.dialects import ANALYSIS, HERMES, Layout
+from spd.engine.requests.dialects import ANALYSIS, HERMES, KIMI, Layout
 from spd.engine.requests.messages import Message
 from spd.engine.requests.parser import Parser
 
@@ -22,6 +23,8 @@ def fitted(messages: list[Message], template: str) -> list[Message]:
         messages = list(map(_with_thinking_part, messages))
     if re.search(r"length *!= *9", template):  # Mistral
         messages = list(map(_with_short_ids, messages))
+    if KIMI in template:
+        messages = _with_named_ids(messages)
     if "arguments is not string" in template:  # Given a mapping, Mistral's escape the call as HTML.
         messages = list(map(_with_arguments_as_text, messages))
     return messages
@@ -74,6 +77,22 @@ def _with_short_ids(message: Message) -> Message:
     if "tool_calls" in message:
         return message | {"tool_calls": [call | {"id": short(call.get("id"))} for call in message["tool_calls"]]}
     return message | {"tool_call_id": short(message.get("tool_call_id"))} if message["role"] == "tool" else message
+
+
+def _with_named_ids(messages: list[Message]) -> list[Message]:
+    """Kimi names a call's function only in its id, which also counts the chat's calls."""
+    ids, renamed, numbers = dict[str, str](), [], count()
+    for message in messages:
+        if "tool_calls" in message:
+            calls = [
+                each | {"id": f"functions.{function(each)['name']}:{next(numbers)}"} for each in message["tool_calls"]
+            ]
+            ids = {str(old.get("id")): new["id"] for old, new in zip(message["tool_calls"], calls, strict=True)}
+            message = message | {"tool_calls": calls}
+        elif named := ids.get(str(message.get("tool_call_id"))):
+            message = message | {"tool_call_id": named}
+        renamed.append(message)
+    return renamed
 
 
 def _with_arguments_as_text(message: Message) -> Message:

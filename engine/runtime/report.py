@@ -28,7 +28,7 @@ def make_report(pipeline: Pipeline, sampling: dict[str, Any]) -> dict[str, Any]:
             "dedicated_head": plan.dedicated_head,
             "transport": pipeline.transport,
         },
-        "cache": {"prefix": pipeline.size.shares_prefixes},
+        "cache": {"prefix": pipeline.size.shares_prefixes, "dtype": "fp8" if plan.spec.fp8_cache else plan.dtype},
         "speculation": method.settings(),
         "sampling": params.resolve(pipeline.maker.defaults, sampling),
     }

@@ -83,7 +83,7 @@ def _on_all_ranks(pipeline: Pipeline, name: str, argument: Any = None) -> str | 
 def _checkpoint(pipeline: Pipeline, name: str) -> Offer:
     source, own = Source.of_model(name), pipeline.plan.spec
     spec = describe_source(source, pipeline.plan.quantization, pipeline.config.max_context)
-    spec = replace(spec, context=own.context, dtype=own.dtype)
+    spec = replace(spec, context=own.context, dtype=own.dtype, fp8_cache=own.fp8_cache)
     theirs, ours = (json.loads(json.dumps(asdict(each))) for each in (spec, own))  # A worker's has been JSON.
     if changed := [key for key in ours if theirs[key] != ours[key]]:
         raise InputError(

@@ -87,6 +87,7 @@ def _print_plan(
 ) -> None:
     spec, packed = plan.spec, plan.quantization or plan.spec.quantised
     precision = f"{plan.dtype}, quantised ({packed})" if packed else plan.dtype
+    precision += ", with an FP8 cache" * spec.fp8_cache
     print(f"model        {config.model}: {spec.family}, {spec.num_layers} layers, context {spec.context}, {precision}")
     if plan.source.adapter:
         print(f"adapter      {plan.source.adapter}, merged into {plan.source.name}")

@@ -12,15 +12,22 @@ from spd.stages.backends.windows import WindowCache, WindowMap
 from spd.stages.packet import CacheSize, Ints, Packet
 
 
-def cache_for(backend: Backend, layers: Sequence[AttentionLayer], size: CacheSize, windows: WindowMap | None) -> Cache:
-    """Returns a cache with kept tables. Without `windows`, sliding-window layers have the main blocks too."""
+def cache_for(
+    backend: Backend,
+    layers: Sequence[AttentionLayer],
+    size: CacheSize,
+    windows: WindowMap | None = None,
+    keeps_tables: bool = True,
+) -> Cache:
+    """Without `windows`, sliding-window layers have the main blocks too."""
     groups: dict[tuple[bool, Hashable], list[AttentionLayer]] = {}
     for layer in layers:
         groups.setdefault((bool(windows and layer.spec.window), layer.spec.cache_format), []).append(layer)
     parts = []
     for (is_windowed, _), group in groups.items():
         cache = backend.cache(group, size.window_blocks if is_windowed else size.blocks)
-        cache.keep_tables(size.states * size.table_length(backend.block_size))
+        if keeps_tables:
+            cache.keep_tables(size.states * size.table_length(backend.block_size))
         parts.append(WindowCache(cache, windows) if windows and is_windowed else cache)
     part_of = {layer.index: part for part, group in enumerate(groups.values()) for layer in group}
     return parts[0] if len(parts) == 1 else GroupedCache(parts, part_of)
@@ -58,6 +65,12 @@ class GroupedView(View):
 
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         return self._parts[self._part_of[layer.index]].attend(layer, qkv)
+
+    def choose(self, layer: AttentionLayer, qk: Tensor, weights: Tensor, top: int, context: int) -> Tensor:
+        return self._parts[self._part_of[layer.index]].choose(layer, qk, weights, top, context)
+
+    def attend_chosen(self, layer: AttentionLayer, qk: Tensor, chosen: Tensor) -> Tensor:
+        return self._parts[self._part_of[layer.index]].attend_chosen(layer, qk, chosen)
 
     def move(self) -> None:
         for part in self._parts:

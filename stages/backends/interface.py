@@ -75,6 +75,14 @@ class Linear(ABC):
         raise NotImplementedError
 
 
+@dataclass
+class HeadByHead:
+    maps: list[Linear]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.stack([each(own) for each, own in zip(self.maps, x.transpose(0, 1).contiguous(), strict=True)], 1)
+
+
 @dataclass(frozen=True, eq=False)
 class AttentionLayer:
     """An attention layer's spec and small weights. Layers with the same `index` share their keys and values."""
@@ -84,17 +92,32 @@ class AttentionLayer:
     q_norm: Norm | None = None
     k_norm: Norm | None = None
     sinks: Tensor | None = None  # [heads], in float32 or wider
+    cache_scales: Tensor | None = None  # float32 [2]. An FP8 cache holds the keys and values divided by these.
 
 
 class View(ABC):
     """A packet's attention metadata, prepared once and shared by all the layers that use one KV cache."""
 
+    chosen: Tensor  # Sparse layers keep the latest result of `choose` here.
+
     @abstractmethod
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         """Applies RoPE, writes k and v to the KV cache, and attends.
 
-        [rows, (heads + 2 kv_heads) x dim] -> [rows, heads x dim]
+        [rows, qkv_width] -> [rows, heads x value_dim]
         """
+
+    def choose(self, layer: AttentionLayer, qk: Tensor, weights: Tensor, top: int, context: int) -> Tensor:
+        """Applies RoPE, writes k to the cache, and returns the slots of each row's best positions: int32 [rows, top].
+
+        A position's score is the sum over the heads of weight x ReLU(q . k), and the earlier one wins a tie. The slots
+        are in the order of their positions. A row that sees fewer leaves the rest undefined. None sees past `context`.
+        """
+        raise NotImplementedError
+
+    def attend_chosen(self, layer: AttentionLayer, qk: Tensor, chosen: Tensor) -> Tensor:
+        """As `attend`, over the slots from `choose` alone."""
+        raise NotImplementedError
 
     def move(self) -> None:
         """Applies the packet's KV cache moves. Only a cache that sets `views_move` needs this."""
@@ -187,6 +210,7 @@ class ExpertWeights(NamedTuple):
 
 class RoutedExperts(ABC):
     fits_graphs = True  # False if the host reads the router's result
+    scales: Tensor | None = None  # [experts], in float32 or wider: a further factor on each one's output
 
     @abstractmethod
     def __call__(self, x: Tensor, router_logits: Tensor) -> Tensor:
@@ -287,6 +311,10 @@ class Backend(ABC):
 
         With `packing`, the pieces are packed so, and stay packed.
         """
+
+    def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
+        """Builds a linear map for each head. With W as [heads, outputs, inputs], it takes [rows, heads, inputs]."""
+        return HeadByHead([self.linear([own], *own.shape) for own in weight])
 
     @abstractmethod
     def cache(self, layers: Sequence[AttentionLayer], blocks: int) -> Cache:

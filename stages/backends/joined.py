@@ -1,4 +1,4 @@
-"""Builds one linear map from several matrices, which a quantised checkpoint may have packed in different ways."""
+"""Linear maps that are made of others. A quantised checkpoint may have packed one map's matrices in different ways."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,6 +43,26 @@ class ReorderedLinear(Linear):
     def rows(self, indices: Tensor) -> Tensor:
         rows = self.inner.rows(indices)
         return torch.empty_like(rows).index_copy_(-1, self.order, rows)
+
+
+@dataclass
+class CappedLinear(Linear):
+    """Turns each output y into cap x tanh(y / cap)."""
+
+    inner: Linear
+    cap: float
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        y = self.inner(x, residual)
+        # In float32, a CPU rounds a tensor's last few elements differently, and so by the batch.
+        precise = torch.float32 if y.is_cuda and y.itemsize <= 4 else torch.float64
+        return y.to(precise).div_(self.cap).tanh_().mul_(self.cap).to(y.dtype)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        return self.inner.rows(indices)
+
+    def with_norm(self, norm: Norm) -> Linear:
+        return CappedLinear(self.inner.with_norm(norm), self.cap)
 
 
 @dataclass

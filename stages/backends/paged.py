@@ -3,10 +3,14 @@
 A row's tile may hold slots that the row does not see. It gives their values a weight of 0, and 0 x inf is NaN. So every
 stored value is finite: where a key or a value is not, the cache gets a key of NaN and a value of 0. A mask replaces
 that key's score, so exactly the rows that see it give NaN. An infinite query becomes NaN as well, since a score of -inf
-would pass for a masked one.
+would pass for a masked one. Where the value is a part of the key, the NaN goes into the key's other part.
+
+An FP8 cache holds e4m3 codes as bytes. A finite number that is too large for them becomes the largest code.
 """
 
 from collections.abc import Sequence
+
+import torch
 
 from spd.stages.backends.interface import AttentionLayer, Backend, Cache
 from spd.stages.rotary import ropes_on
@@ -25,6 +29,10 @@ class PagedCache(Cache):
         backend, spec = self.backend, self.spec
         limit = backend.window_block_limit if self.is_windowed else backend.block_limit
         slots = min(self._most_blocks, limit) * backend.block_size
-        self.entries = backend.zeros(len(self._indices), 2, slots, spec.kv_heads, spec.head_dim, dtype=backend.dtype)
+        shape = len(self._indices), spec.planes, slots, spec.kv_heads, spec.head_dim
+        self.entries = backend.zeros(*shape, dtype=torch.uint8 if spec.fp8 else backend.dtype)
         # By index, a layer's keys and values: [slots, kv heads, dim]
-        self.layers = dict(zip(self._indices, map(tuple, self.entries), strict=True))
+        self.layers = {
+            index: (planes[0], planes[-1][..., spec.head_dim - spec.value_dim :])
+            for index, planes in zip(self._indices, self.entries, strict=True)
+        }

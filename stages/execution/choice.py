@@ -12,7 +12,7 @@ from spd.stages.backends.native.backend import NativeBackend
 from spd.stages.backends.torch.backend import TorchBackend
 from spd.stages.backends.torch.flash import FLASH_BLOCK_SIZE, varlen_attention
 from spd.stages.errors import InputError
-from spd.stages.mixers import AttentionSpec
+from spd.stages.mixers import AttentionSpec, LatentSpec
 from spd.stages.spec import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -23,14 +23,15 @@ CHOICES = {"cpu": ("native", "portable", "torch"), "cuda": ("triton", "flash", "
 def obstacle(kernels: str, dtype: torch.dtype, spec: ModelSpec) -> str | None:
     """Returns the reason why these kernels cannot run here with this dtype and model, or None if they can."""
     attending = [mixer for mixer in spec.mixers if isinstance(mixer, AttentionSpec)]
-    has_large_heads = any(mixer.head_dim > 256 for mixer in attending)
+    latents = [mixer.latent for mixer in spec.mixers if isinstance(mixer, LatentSpec)]
+    largest_head = max([*latents, *(mixer.head_dim for mixer in attending)], default=0)
     if kernels in ("native", "portable"):
         return "they do not compute in float64" if dtype == torch.float64 else native.MISSING
     if kernels == "triton":
         if find_spec("triton") is None:
             return "Triton is not installed (the `triton` extra has it)"
-        if dtype == torch.float64 or has_large_heads:
-            return "they do not compute in float64, or with heads larger than 256"
+        if dtype == torch.float64 or largest_head > 512:
+            return "they do not compute in float64, or with heads larger than 512"
         if torch.version.hip or torch.cuda.get_device_capability() < (8, 0):
             return "they need an NVIDIA GPU, Ampere or newer"
         from spd.stages.backends.triton.toolchain import missing_tools
@@ -39,11 +40,13 @@ def obstacle(kernels: str, dtype: torch.dtype, spec: ModelSpec) -> str | None:
     if kernels == "flash":
         if any(mixer.sinks for mixer in attending):
             return "flash-attn 2 has no attention sinks"
+        if latents or spec.fp8_cache:
+            return "flash-attn 2 has no latent attention and no FP8 cache"
         try:
             varlen_attention()
         except ImportError as error:
             return f"flash-attn 2 is not installed, or does not load ({error})"
-        if dtype.itemsize != 2 or has_large_heads or torch.cuda.get_device_capability() < (8, 0):
+        if dtype.itemsize != 2 or largest_head > 256 or torch.cuda.get_device_capability() < (8, 0):
             return "flash-attn needs a 16-bit dtype, heads of at most 256, and an Ampere or newer GPU"
     return None
 

@@ -13,9 +13,8 @@ from spd.stages.backends.replay import SpareOwners
 from spd.stages.backends.runner import Compute, Runner
 from spd.stages.backends.windows import WindowMap
 from spd.stages.execution.extra_rows import ExtraRows, PairedCache, PairedPacket, PairedRunner, ThroughMlp
-from spd.stages.layers.decoder import MixerLayer, load_layer
+from spd.stages.layers.decoder import MixerLayer, MlpLayer, load_layer
 from spd.stages.layers.dense import Attention, Mlp
-from spd.stages.layers.experts import Experts
 from spd.stages.loading.loader import LoadedModel
 from spd.stages.packet import CacheSize, Ints, Packet
 
@@ -30,7 +29,7 @@ def output_levels(layers: range, taps: Collection[int]) -> list[int]:
 
 class Layer(NamedTuple):
     mixer: MixerLayer
-    mlp: Mlp | Experts
+    mlp: MlpLayer
     is_recurrent: bool
     is_output: bool
 
@@ -60,19 +59,19 @@ class Stage:
         self.mlps = [layer.mlp for layer in self._layers]
         self.recurrent = backend.recurrent_cache(spec.mixers[recurrent[0]], len(recurrent), size) if recurrent else None
         self._owners = SpareOwners(size.branch_slots) if recurrent and size.branch_slots else None
-        attending = [layer.mixer.layer for layer in self._layers if not layer.is_recurrent]
+        attending = [each for layer in self._layers for each in layer.mixer.cached]
         has_windows = size.window_blocks and any(spec.mixers[number].window for number in layers)
         self._windows = WindowMap(size, backend.block_size) if has_windows else None
         self.cache = cache_for(backend, attending, size, self._windows)
         dense = [
             DenseLayer(mixer.qkv, mixer.layer, mixer.output, mlp.gate_up, mlp.down, is_output)
             for mixer, mlp, _, is_output in self._layers
-            if isinstance(mixer, Attention) and mixer.gate is None and isinstance(mlp, Mlp)
+            if isinstance(mixer, Attention) and not (mixer.gate or mixer.outer_norms) and isinstance(mlp, Mlp)
         ]
         self._fused = self.cache.fuse(dense) if len(dense) == len(layers) and not spec.output_norms else None
         self._backend, self._size, self._hidden_size = backend, size, spec.hidden_size
         self._moves_in_view = self.cache.views_move
-        parts = [self.recurrent, *(mlp.routed for mlp in self.mlps if isinstance(mlp, Experts))]
+        parts = [self.recurrent, *(mlp.routed for mlp in self.mlps)]
         self.runner = Runner(
             backend,
             self.cache,

@@ -6,6 +6,7 @@ the spec with whatever sets the family apart from a plain Llama.
 
 import importlib
 import pkgutil
+from copy import deepcopy
 from dataclasses import replace
 from types import ModuleType
 from typing import Any
@@ -16,6 +17,7 @@ from spd.stages.spec import Gate, ModelSpec
 from spd.stages.weights.schemes import read_scheme, with_bits
 
 GATES = {"silu": Gate.SILU, "gelu_pytorch_tanh": Gate.GELU}
+KNOWN_AS = {"kimi_k2": "deepseek_v3"}  # transformers' name for a model type that it does not list
 
 
 def families() -> dict[str, ModuleType]:
@@ -29,15 +31,17 @@ def describe_model(raw: dict[str, Any], max_context: int | None = None) -> Model
     # Importing transformers takes seconds, and only the driver reads configs, so the import is not at the top.
     from transformers import AutoConfig
 
+    model_type = KNOWN_AS.get(raw["model_type"], raw["model_type"])
     try:
-        config = AutoConfig.for_model(**raw).get_text_config()
+        config = AutoConfig.for_model(**deepcopy(raw) | {"model_type": model_type}).get_text_config()
     except Exception as error:  # transformers validates with error types of its own
         raise InputError(f"config.json is not valid: {error}. Repair it, or download it again.") from error
     activation = getattr(config, "hidden_activation", None) or config.hidden_act
     if activation not in GATES:
         raise InputError(f"The activation {activation!r} is not supported. Use a model with {' or '.join(GATES)}.")
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    rotary = rotary_from_config(config, head_dim, wanted=max_context or 0)
+    usual, layer_type = _usual_layer(config)
+    head_dim = getattr(usual, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    rotary = rotary_from_config(usual, head_dim, layer_type, max_context or 0)
     dtype = config.dtype or raw.get("dtype") or raw.get("torch_dtype") or ("bfloat16" if scheme else "float32")
     bias = getattr(config, "attention_bias", False)
     spec = ModelSpec(
@@ -48,7 +52,7 @@ def describe_model(raw: dict[str, Any], max_context: int | None = None) -> Model
         intermediate_size=getattr(config, "intermediate_size", 0),
         num_layers=config.num_hidden_layers,
         heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads or config.num_attention_heads,
+        kv_heads=usual.num_key_value_heads or config.num_attention_heads,
         head_dim=head_dim,
         eps=config.rms_norm_eps,
         context=rotary.context,
@@ -60,6 +64,11 @@ def describe_model(raw: dict[str, Any], max_context: int | None = None) -> Model
         qkv_bias=bias,
         output_bias=bias,
     )
+    if config.model_type not in family.MODEL_TYPES:
+        raise InputError(
+            f"This {model_type} has a text model of the type {config.model_type!r}, which is not supported. Use one "
+            f"of these types: {', '.join(family.MODEL_TYPES)}."
+        )
     spec = family.describe(config, spec)
     if len({mixer.cache_format for mixer in spec.mixers if mixer.is_recurrent}) > 1:
         raise InputError("This model's recurrent layers differ in kind or size. Use one in which they are alike.")
@@ -77,15 +86,37 @@ def layers_of_type(config: Any, layer_type: str) -> list[int]:
     return [layer for layer, kind in enumerate(config.layer_types) if kind == layer_type]
 
 
+def with_sigmoid_experts(config: Any, spec: ModelSpec) -> ModelSpec:
+    """DeepSeek's MLPs: dense ones first, and then experts that sigmoids choose, beside shared ones that always run."""
+    refuse_settings(config, scoring_func="sigmoid", moe_layer_freq=1, mlp_bias=False)
+    sparse = [layer for layer, kind in enumerate(getattr(config, "mlp_layer_types", ())) if kind == "sparse"]
+    return replace(
+        spec,
+        expert_layers=sparse or list(range(config.first_k_dense_replace, spec.num_layers)),
+        experts=config.n_routed_experts,
+        active_experts=config.num_experts_per_tok,
+        expert_size=config.moe_intermediate_size,
+        shared_expert_size=config.moe_intermediate_size * config.n_shared_experts,
+        shared_expert_gated=False,
+        normalise_experts=config.norm_topk_prob,
+        sigmoid_routing=True,
+        expert_groups=config.n_group,
+        active_groups=config.topk_group,
+        expert_scale=config.routed_scaling_factor,
+    )
+
+
+def _usual_layer(config: Any) -> tuple[Any, str]:
+    """Returns a config that has one head size, and its type of layer. Gemma 4's has none for the whole model."""
+    if config.model_type == "gemma4_text":
+        return config.per_layer_config[0], config.layer_types[0]
+    return config, "full_attention"
+
+
 def _find_family(raw: dict[str, Any]) -> ModuleType:
     known = families()
     model_type, architectures = raw.get("model_type"), raw.get("architectures") or []
     generates = all(name.endswith(("ForCausalLM", "ForConditionalGeneration")) for name in architectures)
-    if model_type not in known and (raw.get("text_config") or raw).get("kv_lora_rank"):
-        raise InputError(
-            f"This model (model_type {model_type!r}) has DeepSeek's multi-head latent attention, which is not "
-            f"supported. Use a model of one of these types: {', '.join(sorted(known))}."
-        )
     if model_type not in known or not generates:
         raise InputError(
             f"The architecture {', '.join(architectures) or 'of this model'} (model_type {model_type!r}) is "

@@ -9,13 +9,14 @@ MODEL_TYPES = ["qwen3_moe"]
 
 
 def describe(config: Any, spec: ModelSpec) -> ModelSpec:
-    layers = list(range(spec.num_layers))
-    sparse = layers[config.decoder_sparse_step - 1 :: config.decoder_sparse_step]
+    window, layers = config.sliding_window or 0, list(range(spec.num_layers))
+    return replace(with_experts(config, spec), qk_norm=True, window=window, window_layers=layers)
+
+
+def with_experts(config: Any, spec: ModelSpec) -> ModelSpec:
+    sparse = range(config.decoder_sparse_step - 1, spec.num_layers, config.decoder_sparse_step)
     return replace(
         spec,
-        qk_norm=True,
-        window=config.sliding_window or 0,
-        window_layers=layers,
         expert_layers=[layer for layer in sparse if layer not in config.mlp_only_layers],
         experts=config.num_experts,
         active_experts=config.num_experts_per_tok,

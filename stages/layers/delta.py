@@ -10,11 +10,14 @@ In a tree, the ring has the one chain that lies in home slots. Any other draft k
 replays its own path from the settled state. If it is committed, the move that takes it home also puts it into the ring.
 """
 
+import torch
 from torch import Tensor
 
-from spd.stages.backends.interface import DeltaLayer, Norm, Recur
+from spd.stages.backends.interface import AttentionLayer, DeltaLayer, Norm, Recur
+from spd.stages.backends.joined import linear_of
 from spd.stages.loading.loader import Loader
 from spd.stages.mixers import DeltaSpec
+from spd.stages.weights.matrix import Matrix
 
 
 class DeltaNet:
@@ -24,7 +27,12 @@ class DeltaNet:
         heads = spec.value_heads
         values = heads * spec.value_dim
         parts = {"in_proj_qkv": spec.channels, "in_proj_b": heads, "in_proj_a": heads, "in_proj_z": values}
-        self.project = load.linear(parts, hidden, layer.norm("input_layernorm", hidden))
+        norm = layer.norm("input_layernorm", hidden)
+        if layer.spec.delta_by_head:
+            self.project = linear_of(backend, _by_kind(load, spec), norm)
+        else:
+            self.project = load.linear(parts, hidden, norm)
+        self.cached: list[AttentionLayer] = []
         self.output = load.linear({"out_proj": hidden}, values)
 
         def vector(name: str, *shape: int) -> Tensor:
@@ -41,3 +49,16 @@ class DeltaNet:
 
     def __call__(self, x: Tensor, recur: Recur) -> Tensor:
         return self.output(recur(self.layer, self.project(x)), x)
+
+
+def _by_kind(load: Loader, spec: DeltaSpec) -> list[Matrix]:
+    """Returns the maps for (q k v), (b a) and z. The checkpoint has (q, k, v, z) and (b, a) by key head."""
+    hidden, group = load.spec.hidden_size, spec.value_heads // spec.key_heads
+
+    def dealt(name: str, *widths: int) -> tuple[Matrix, list[Tensor]]:
+        rows = torch.arange(spec.key_heads * sum(widths)).view(spec.key_heads, -1)
+        return load.matrix(f"{name}.weight", rows.numel(), hidden), [each.flatten() for each in rows.split(widths, 1)]
+
+    qkvz, (*qkv, z) = dealt("in_proj_qkvz", spec.key_dim, spec.key_dim, *[group * spec.value_dim] * 2)
+    ba, both = dealt("in_proj_ba", group, group)
+    return [qkvz.taken(torch.cat(qkv)), ba.taken(torch.cat(both)), qkvz.taken(z)]

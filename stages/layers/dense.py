@@ -5,6 +5,7 @@ from torch import Tensor
 
 from spd.stages.backends.interface import AttentionLayer, Linear, Norm, View
 from spd.stages.backends.joined import linear_of
+from spd.stages.errors import InputError
 from spd.stages.loading.loader import Loader
 from spd.stages.mixers import AttentionSpec
 
@@ -17,7 +18,9 @@ class Attention:
         if spec.gated:
             self.qkv, self.gate = _split_gate(load, norm, spec)
         else:
-            parts = {"q_proj": spec.queries, "k_proj": spec.keys, "v_proj": spec.keys}
+            parts = {"q_proj": spec.queries, "k_proj": spec.keys} | (
+                {} if spec.values_from_keys else {"v_proj": spec.keys}
+            )
             parts = {"qkv_proj": sum(parts.values())} if layer.spec.fused_projections else parts
             self.qkv = load.linear(parts, hidden, norm, spec.qkv_bias)
         self.output = load.linear({"o_proj": hidden}, spec.queries, bias=spec.output_bias)
@@ -26,12 +29,47 @@ class Attention:
         if q_norm and spec.query_scale != 1:
             q_norm.weight = q_norm.weight * spec.query_scale
         sinks = load.tensor("sinks", spec.heads).to(backend.device, backend.precise_dtype) if spec.sinks else None
-        self.layer = AttentionLayer(cache_index, spec, q_norm, k_norm, sinks)
+        scales = cache_scales(load, "k", "v") if spec.fp8 else None
+        self.layer = AttentionLayer(cache_index, spec, q_norm, k_norm, sinks, scales)
+        self.cached = [self.layer]
+        self.outer_norms = None if spec.is_plain else OuterNorms(load, spec)
 
     def __call__(self, x: Tensor, view: View) -> Tensor:
-        y = view.attend(self.layer, self.qkv(x))
+        qkv = self.qkv(x)
+        y = view.attend(self.layer, self.outer_norms(qkv) if self.outer_norms else qkv)
         y = y if self.gate is None else y * self.gate(x).sigmoid()
         return self.output_norm(self.output(y)) + x if self.output_norm else self.output(y, x)
+
+
+class OuterNorms:
+    """The norms that the backends' attention does not have: across all heads, and on the values."""
+
+    def __init__(self, load: Loader, spec: AttentionSpec) -> None:
+        self._spec, sizes = spec, {"q_norm": spec.queries, "k_norm": spec.keys}
+        self._joint = [load.norm(name, size) for name, size in sizes.items()] if spec.joint_qk_norm else None
+        self._value = load.backend.norm(torch.ones(spec.head_dim), load.spec.eps) if spec.value_norm else None
+
+    def __call__(self, qkv: Tensor) -> Tensor:
+        spec = self._spec
+        q, k, v = qkv[:, : spec.queries], qkv[:, spec.queries : spec.queries + spec.keys], qkv[:, -spec.keys :]
+        if self._joint:
+            q, k = (norm(each.contiguous()) for norm, each in zip(self._joint, (q, k), strict=True))
+        if self._value:
+            v = self._value(v.contiguous().unflatten(1, (spec.kv_heads, -1))).flatten(1)
+        return torch.cat([q, k, v], 1)
+
+
+def cache_scales(load: Loader, *planes: str) -> Tensor | None:
+    """Returns the checkpoint's scales for an FP8 cache of keys ("k") and values ("v"): the largest of any head."""
+    scales, weights = [], load.weights
+    for plane in planes:
+        places = f"{plane}_scale", f"{plane}_proj.{plane}_scale", f"attn.{plane}_scale", "kv_scale"
+        if not (name := next((load.prefix + each for each in places if load.prefix + each in weights.names), None)):
+            return None
+        scales.append(weights.read(name).float().max())
+        if scales[-1] <= 0:
+            raise InputError(f"{name} in {weights.origin} is not positive. Leave cache.dtype out.")
+    return torch.stack(scales).to(load.backend.device)
 
 
 def _split_gate(load: Loader, norm: Norm, spec: AttentionSpec) -> tuple[Linear, Linear]:
@@ -49,6 +87,8 @@ def _split_gate(load: Loader, norm: Norm, spec: AttentionSpec) -> tuple[Linear, 
 
 
 class Mlp:
+    routed = None
+
     def __init__(self, gate_up: Linear, down: Linear) -> None:
         self.gate_up, self.down = gate_up, down
         self.output_norm: Norm | None = None

@@ -11,6 +11,8 @@ from spd.stages.loading.loader import Loader
 from spd.stages.loading.weights import PIECE_ELEMENTS
 from spd.stages.weights.matrix import Matrix
 
+SCORE_BIAS = "e_score_correction_bias"
+
 
 class Experts:
     def __init__(self, layer: Loader) -> None:
@@ -22,10 +24,10 @@ class Experts:
         self.router = exact.linear({router: spec.experts}, spec.hidden_size, bias=spec.expert_bias)
         score_bias = None
         if spec.sigmoid_routing:
-            stored = load.tensor(f"{router}.e_score_correction_bias", spec.experts)
+            owner = load if f"{load.prefix}{SCORE_BIAS}" in load.weights.names else load.under(router)
+            stored = owner.tensor(SCORE_BIAS, spec.experts)
             score_bias = stored.to(backend.device, backend.precise_dtype)
-        read = _interleaved if spec.interleaved_experts else _stacked if load.either("", "experts") else _separate
-        self.routed = backend.experts(spec, list(read(load.under("experts"))), score_bias)
+        self.routed = backend.experts(spec, _read(load), score_bias)
         self.shared = self.shared_gate = None
         if spec.shared_expert_size:
             name = "shared_expert" if spec.shared_expert_gated else "shared_experts"
@@ -44,6 +46,32 @@ class Experts:
         elif self.shared:
             y = self.shared.down(self.shared.gate_up(normed), y)
         return y.add_(x)
+
+
+class ExpertsBesideMlp:
+    """Gemma 4's experts. They and the MLP each have a norm before and after, and their sum has one more."""
+
+    def __init__(self, layer: Loader) -> None:
+        spec, backend, hidden = layer.spec, layer.backend, layer.spec.hidden_size
+        self._mlp = Mlp.of_layer(layer)
+        names = "post_feedforward_layernorm_1", "pre_feedforward_layernorm_2", "post_feedforward_layernorm_2"
+        self._after_mlp, self._before, self._after = (layer.norm(name, hidden) for name in names)
+        router = replace(layer.under("router"), quantization=None)
+        norm = backend.norm(router.tensor("scale", hidden).double() * hidden**-0.5, spec.eps)
+        self._router = router.linear({"proj": spec.experts}, hidden, norm)
+        self.routed = backend.experts(spec, _read(layer))
+        self.routed.scales = router.tensor("per_expert_scale", spec.experts).to(backend.device, backend.precise_dtype)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        mlp = self._mlp
+        assert mlp.output_norm
+        y = self._after_mlp(mlp.down(mlp.gate_up(x))) + self._after(self.routed(self._before(x), self._router(x)))
+        return mlp.output_norm(y) + x
+
+
+def _read(load: Loader) -> list[ExpertWeights]:
+    read = _interleaved if load.spec.interleaved_experts else _stacked if load.either("", "experts") else _separate
+    return list(read(load.under("experts")))
 
 
 def _separate(load: Loader) -> Iterator[ExpertWeights]:

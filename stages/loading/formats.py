@@ -32,8 +32,12 @@ PIECE_WEIGHTS = 1 << 21
 SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of a word's eight outputs lies
 MXFP4_GROUP = 32
-# Activations and the KV cache keep their precision, so the scales that would quantise them are not needed.
-ACTIVATION_SCALES = ("input_scale", "input_zero_point", "activation_scale", "input_scale_ub", "output_scale")
+# Every e4m3 scale is exact in bfloat16, which the kernels read without a conversion.
+NVFP4 = Packing(Code.FP4, 16, torch.bfloat16, has_factors=True)
+# Activations keep their precision, so the scales that would quantise them are not needed.
+ACTIVATION_SCALES = (
+    "input_scale", "input_global_scale", "input_zero_point", "activation_scale", "input_scale_ub", "output_scale",
+)  # fmt: skip
 
 
 @dataclass
@@ -102,6 +106,8 @@ def read_packed(module: Module, method: str | None) -> Matrix | None:
         return _awq(module) if method == "awq" else _gptq(module, stored_less=method == "gptq")
     if module.has("blocks"):
         return _mxfp4(module)
+    if module.has("weight_scale_2") or module.has("weight_global_scale"):
+        return _nvfp4(module)
     if module.has("weight_packed"):
         return _pack_quantized(module)
     scales = next(filter(module.has, ("weight_scale_inv", "weight_scale")), None)
@@ -234,6 +240,20 @@ def _regrouped(module: Module, part: str, piece: Callable[[slice], Packed], pack
         return packed
 
     return module.matrix(in_order, packing, order)
+
+
+def _nvfp4(module: Module) -> Matrix:
+    """ModelOpt's scale for the whole tensor multiplies, and compressed-tensors' divides."""
+    divides = module.has("weight_global_scale")
+    codes = module.claim("weight_packed" if divides else "weight", (module.outputs, module.inputs // 2), torch.uint8)
+    scales = module.claim("weight_scale", (module.outputs, module.inputs // NVFP4.group), torch.float8_e4m3fn)
+    whole, _ = _grid(module, "weight_global_scale" if divides else "weight_scale_2", *SCALE_DTYPES)
+
+    def piece(rows: slice) -> Packed:
+        factors = whole(rows).float()
+        return NVFP4.of(codes(rows), scales(rows).to(NVFP4.scale_dtype), 1 / factors if divides else factors)
+
+    return module.matrix(piece, NVFP4)
 
 
 def _mxfp4(module: Module) -> Matrix:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from spd.stages.backends.interface import Backend, Linear, Norm
-from spd.stages.backends.joined import linear_of
+from spd.stages.backends.joined import CappedLinear, linear_of
 from spd.stages.loading.weights import NOT_TEXT, Weights
 from spd.stages.spec import Gate, ModelSpec
 from spd.stages.weights.matrix import Matrix
@@ -89,7 +89,7 @@ class LoadedModel(Loader):
     def lm_head(self) -> Linear:
         """The LM head, which applies the final norm to its input first."""
         name = "lm_head" if self._has_lm_head or not self.spec.tied else f"{self.prefix}embed_tokens"
-        return self._table(name, self.final_norm, is_packed=True)
+        return self._capped(self._table(name, self.final_norm, is_packed=True))
 
     @cached_property
     def embedding(self) -> Linear:
@@ -105,7 +105,7 @@ class LoadedModel(Loader):
         """Returns an LM head with only these tokens' logits."""
         rows = Matrix(len(tokens), self.spec.hidden_size, lambda: map(self.lm_head.rows, tokens.split(256)))
         packing = LM_HEAD_PACKING if self.quantization else None
-        return linear_of(self.backend, [quantised(rows, packing, self.backend.device)], self.final_norm)
+        return self._capped(linear_of(self.backend, [quantised(rows, packing, self.backend.device)], self.final_norm))
 
     def activations(self, *shape: int) -> Tensor:
         """Returns an uninitialised [*shape, hidden] tensor for activations, on the backend's device."""
@@ -129,6 +129,9 @@ class LoadedModel(Loader):
     @property
     def _has_lm_head(self) -> bool:
         return self.weights.has_module("lm_head")
+
+    def _capped(self, lm_head: Linear) -> Linear:
+        return CappedLinear(lm_head, self.spec.logit_cap) if self.spec.logit_cap else lm_head
 
     def _matrix(self, name: str) -> Matrix:
         return self.weights.matrix(f"{name}.weight", self.spec.vocab_size, self.spec.hidden_size)

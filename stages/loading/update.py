@@ -81,12 +81,12 @@ class Update(Checkpoint):
         super().claim(name, shape)
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return super().shape(name) if name in self.given else self._gap_shapes[name]
+        return super().shape(name) if name in self.given else self._gap_shapes.get(name, ())
 
     def read(self, name: str, *index: int | slice) -> Tensor:
         if name in self.given:
             return super().read(name, *index)
-        return torch.tensor(torch.nan).expand(self._gap_shapes[name])[index].contiguous()
+        return torch.tensor(torch.nan).expand(self.shape(name))[index].contiguous()
 
     def matrix(self, name: str, outputs: int, inputs: int, expert: tuple[int, int] | None = None) -> Matrix:
         kind = Weights if name in self.names and name not in self.given else Checkpoint

@@ -26,8 +26,8 @@ DTYPES = FLOATS | {
     "F8_E4M3": torch.float8_e4m3fn, "I8": torch.int8, "U8": torch.uint8, "I32": torch.int32, "I64": torch.int64,
 }  # fmt: skip
 PREFIXES = ("model.language_model.", "language_model.model.", "model.")
-NOT_TEXT = re.compile(r"(^|\.)(visual|vision_tower|multi_modal_projector)\.")
-# RoPE's frequencies follow from the config, and the KV cache is not quantised.
+NOT_TEXT = re.compile(r"(^|\.)(visual|(vision|audio)_tower|embed_(vision|audio)|(multi_modal|mm)_projector)\.")
+# RoPE's frequencies follow from the config, and only an FP8 cache reads the scales.
 NOT_NEEDED = ("inv_freq", "q_scale", "k_scale", "v_scale", "kv_scale", "k_zero_point", "v_zero_point")
 
 

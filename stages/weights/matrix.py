@@ -37,10 +37,24 @@ class Matrix:
         """Deals the rows out to two matrices, `run` rows at a time."""
         second = torch.arange(self.outputs) // run % 2 == 1
 
-        def taken(mask: Tensor) -> Matrix:
+        def dealt(mask: Tensor) -> Matrix:
             return self.changed(lambda piece, rows: piece[mask[rows]], outputs=self.outputs // 2)
 
-        return taken(~second), taken(second)
+        return dealt(~second), dealt(second)
+
+    def taken(self, rows: Tensor) -> "Matrix":
+        """Returns the matrix of these rows, in this order. Reading it holds all of this one in memory."""
+
+        def pieces() -> Iterator[Weight]:
+            yield self.whole()[rows]
+
+        return replace(self, outputs=len(rows), pieces=pieces)
+
+    def whole(self) -> Weight:
+        pieces: list[Any] = list(self.pieces())
+        if self.packing is None:
+            return torch.cat(pieces)
+        return self.packing.of(*map(torch.cat, zip(*(piece.parts for piece in pieces), strict=True)))
 
     def unpacked(self) -> "Matrix":
         """Returns the matrix as plain floats, with its columns in the order of the inputs."""

@@ -1,9 +1,10 @@
 """The packed forms of a quantised matrix. Every checkpoint format maps onto them, and every backend reads them.
 
-W[n, k] = (value(codes[n, k]) - zeros[n, k // group]) x scales[n, k // group]
+W[n, k] = (value(codes[n, k]) - zeros[n, k // group]) x scales[n, k // group] x factors[n]
 
 An integer's value is its unsigned code, and its zero is the middle of the range unless `zeros` says otherwise. A float
 (e4m3 or e2m1) has no zero. Two 4-bit codes share a byte, and the earlier input has the low half.
+Only NVFP4 has `factors`. They hold its tensor's own scale, by row so that maps with different ones can be fused.
 """
 
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+FP8_LARGEST = 448.0
 LEAST_GROUP = 16
 INPUTS_STEP = 8  # A packed matrix has a multiple of this many inputs, so that each row is whole 32-bit words.
 
@@ -38,9 +40,11 @@ class Packing(NamedTuple):
     group: int  # The inputs that share a scale: a power of two. A row's last group may be partial.
     scale_dtype: torch.dtype
     has_zeros: bool = False
+    has_factors: bool = False  # never together with zeros
 
     def __str__(self) -> str:
         scales = str(self.scale_dtype).removeprefix("torch.") + " scales" + " and zeros" * self.has_zeros
+        scales += " and factors" * self.has_factors
         return f"{self.code.name.lower()} in groups of {self.group} with {scales}"
 
     @property
@@ -56,7 +60,12 @@ class Packing(NamedTuple):
             zeros(*rows, inputs * self.code.bits // 8, dtype=torch.uint8),
             zeros(*rows, groups, dtype=self.scale_dtype),
             zeros(*rows, groups, dtype=torch.uint8) if self.has_zeros else None,
+            zeros(*rows, 1, dtype=torch.float32) if self.has_factors else None,
         )
+
+    def of(self, codes: Tensor, scales: Tensor, last: Tensor | None = None) -> "Packed":
+        """Undoes `Packed.parts`."""
+        return Packed(self, codes, scales, *((None, last) if self.has_factors else (last, None)))
 
 
 @dataclass
@@ -67,10 +76,11 @@ class Packed:
     codes: Tensor  # uint8, [..., outputs, inputs x bits / 8]
     scales: Tensor  # [..., outputs, groups]
     zeros: Tensor | None = None  # uint8, [..., outputs, groups]
+    factors: Tensor | None = None  # float32, [..., outputs, 1]
 
     @property
     def parts(self) -> list[Tensor]:
-        return [self.codes, self.scales] + ([] if self.zeros is None else [self.zeros])
+        return [part for part in (self.codes, self.scales, self.zeros, self.factors) if part is not None]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -80,7 +90,7 @@ class Packed:
         return len(self.codes)
 
     def __getitem__(self, index: Any) -> "Packed":
-        return Packed(self.packing, *(part[index] for part in self.parts))
+        return self.packing.of(*(part[index] for part in self.parts))
 
     def __setitem__(self, index: Any, other: Any) -> None:
         for ours, theirs in zip(self.parts, other.parts, strict=True):
@@ -101,7 +111,8 @@ class Packed:
             values = ((codes.short() & 7) << 9 | (codes.short() & 8) << 12).view(torch.float16).to(precise) * 2**14
         else:
             values = codes.to(precise).sub_(2 ** (code.bits - 1) if self.zeros is None else by_input(self.zeros))
-        return values.mul_(by_input(self.scales)).to(dtype)
+        values.mul_(by_input(self.scales))
+        return (values if self.factors is None else values.mul_(self.factors)).to(dtype)
 
 
 Weight = Tensor | Packed  # a matrix, or some of its rows

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from spd.stages.weights.matrix import Matrix
-from spd.stages.weights.packed import INPUTS_STEP, Code, Packed, Packing, join_nibbles
+from spd.stages.weights.packed import FP8_LARGEST, INPUTS_STEP, Code, Packed, Packing, join_nibbles
 
 PACKINGS = {
     "int8": Packing(Code.INT8, 128, torch.bfloat16),
@@ -22,7 +22,6 @@ PACKINGS = {
 }
 # An error in the LM head goes straight into the logits, so it always has the most exact form.
 LM_HEAD_PACKING = PACKINGS["int8"]
-FP8_LARGEST = 448.0
 # A CPU packs this many weights at a time. Larger temporaries leave holes in the heap, which add up to much of a model.
 CPU_ELEMENTS = 1 << 17
 

@@ -12,10 +12,11 @@ from spd.stages.errors import InputError
 from spd.stages.spec import ModelSpec
 from spd.stages.weights.packed import LEAST_GROUP
 
-REMEDY = "Use its FP8, compressed-tensors, AWQ, GPTQ or MXFP4 checkpoint, or an unquantised one with quantization=."
+REMEDY = "Use its FP8, compressed-tensors, AWQ, GPTQ, MXFP4 or NVFP4 checkpoint, or a plain one with quantization=."
 COMPRESSED_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision")
-# ModelOpt's kinds of FP8, and how many inputs share a scale if not a whole row
-MODELOPT_GROUPS = {"FP8": None, "FP8_PER_CHANNEL_PER_TOKEN": None, "FP8_PB_WO": 128}
+NVFP4_FORMAT, NVFP4_GROUP = "nvfp4-pack-quantized", 16
+# The bits per weight of ModelOpt's kinds, with the scales as we hold them
+MODELOPT_BITS = {"FP8": 8, "FP8_PER_CHANNEL_PER_TOKEN": 8, "FP8_PB_WO": 8.25, "NVFP4": 5, "W4A16_NVFP4": 5}
 
 
 class Scheme(NamedTuple):
@@ -39,8 +40,11 @@ def with_bits(spec: ModelSpec, bits_of: Callable[[str], float]) -> ModelSpec:
     """Notes the packed sizes in the spec. Each part of a layer is taken to be packed as its last map is."""
 
     def last_maps(layer: int) -> list[str]:
-        expert = "block_sparse_moe.experts.0.w2" if spec.family == "mixtral" else "mlp.experts.0.down_proj"
+        has_mixtrals_names = spec.family in ("mixtral", "minimax_m2")
+        expert = "block_sparse_moe.experts.0.w2" if has_mixtrals_names else "mlp.experts.0.down_proj"
         shared = "mlp.shared_expert.down_proj" if spec.shared_expert_gated else "mlp.shared_experts.down_proj"
+        if spec.experts_beside_mlp:
+            expert, shared = "experts.0.down_proj", "mlp.down_proj"
         return [spec.mixers[layer].last_map, expert if layer in spec.expert_layers else "mlp.down_proj", shared]
 
     layers = [[bits_of(f"model.layers.{i}.{name}") for name in last_maps(i)] for i in range(spec.num_layers)]
@@ -94,8 +98,10 @@ def _modelopt(config: dict[str, Any]) -> Scheme | None:
     if config["quant_algo"] is None:  # Only its KV cache was quantised.
         return None
     kind = config["quant_algo"].upper()
-    _require(kind in MODELOPT_GROUPS, f"ModelOpt's {kind}")
-    return Scheme("modelopt", _unless_skipped(_per_weight("modelopt", 8, MODELOPT_GROUPS[kind], 32), config))
+    _require(kind in MODELOPT_BITS, f"ModelOpt's {kind}")
+    group = config.get("group_size") or NVFP4_GROUP
+    _require("NVFP4" not in kind or group == NVFP4_GROUP, f"{kind} in groups of {group}")
+    return Scheme("modelopt", _unless_skipped(MODELOPT_BITS[kind], config))
 
 
 def _awq(config: dict[str, Any]) -> Scheme:
@@ -140,8 +146,9 @@ def _compressed_tensors(config: dict[str, Any]) -> Scheme:
         layout, bits = group.get("format") or config.get("format"), weights["num_bits"]
         rows, size = weights.get("block_structure") or (1, weights.get("group_size"))
         per_weight = _per_weight(name, bits, size, 16 if weights.get("symmetric", True) else 24)
-        _require(layout in COMPRESSED_FORMATS, f"{name} in the format {layout}")
-        _require(bits == 8 or weights.get("type", "int") == "int", f"{name} in {bits}-bit floats")
+        _require(layout in (*COMPRESSED_FORMATS, NVFP4_FORMAT), f"{name} in the format {layout}")
+        is_fp4 = bits == 4 and weights.get("type", "int") != "int"
+        _require(not is_fp4 or size == NVFP4_GROUP, f"{name} in 4-bit floats in groups of {size}")
         _require(rows.bit_count() == 1, f"{name} in blocks of {rows} rows")
         rules.append((_matcher(group.get("targets") or ()), per_weight))
     return Scheme(name, lambda module: next((bits for matches, bits in rules if matches(module)), 0))

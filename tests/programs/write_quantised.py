@@ -131,7 +131,8 @@ def mxfp4(folder, twin):
 def compressed_tensors(folder, twin, preset):
     from compressed_tensors import ModelCompressor
     from compressed_tensors import quantization as library
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.compressors.nvfp4 import base as nvfp4
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     model = transformers.AutoModelForCausalLM.from_pretrained(models.save_model(twin, **SHAPE), dtype=torch.bfloat16)
     scheme = library.preset_name_to_scheme(preset, ["Linear"])
@@ -146,7 +147,11 @@ def compressed_tensors(folder, twin, preset):
     for module in filter(lambda module: hasattr(module, "weight_scale"), model.modules()):
         rows, columns = (*module.weight_scale.shape, 1)[:2]
         blocks = module.weight.data.unflatten(0, (rows, -1)).unflatten(2, (columns, -1))
-        scales, zeros = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), scheme.weights)
+        whole = None
+        if hasattr(module, "weight_global_scale"):
+            whole = module.weight_global_scale.data.copy_(generate_gparam(blocks.min()[None], blocks.max()[None]))
+            module.input_global_scale.data.fill_(1)
+        scales, zeros = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), scheme.weights, whole)
         module.weight_scale.data.view(rows, columns).copy_(scales)
         if not scheme.weights.symmetric:
             module.weight_zero_point.data.copy_(zeros)
@@ -158,6 +163,7 @@ def compressed_tensors(folder, twin, preset):
     compressor.update_config(folder)
     (folder / "generation_config.json").unlink()
     # The library unpacks in its scales' dtype. It gets them in float32, so that the twin's weights are not rounded.
+    nvfp4.unpack_fp4_from_uint8 = partial(nvfp4.unpack_fp4_from_uint8, dtype=torch.float32)
     wide, tensors = shutil.copytree(folder, twin / "wide"), load_file(folder / "model.safetensors")
     save_file({name: x.float() if "scale" in name else x for name, x in tensors.items()}, wide / "model.safetensors")
     unpacking = {"quantization_config": transformers.CompressedTensorsConfig(dequantize=True), "dtype": torch.float32}
@@ -174,7 +180,7 @@ WRITERS = {
     "mxfp4": mxfp4,
 } | {
     f"compressed-{preset.lower().replace('_', '-')}": partial(compressed_tensors, preset=preset)
-    for preset in ("W4A16", "W4A16_ASYM", "FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8")
+    for preset in ("W4A16", "W4A16_ASYM", "FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8", "NVFP4")
 }
 
 if __name__ == "__main__":

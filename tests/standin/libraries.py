@@ -4,8 +4,9 @@ import torch
 
 
 def flash_attn_varlen_func(
-    q, k, v, *, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table, causal=False, window_size=(-1, -1)
-):
+    q, k, v, *, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table,
+    softmax_scale=None, causal=False, window_size=(-1, -1),
+):  # fmt: skip
     """flash-attn 2's documented contract for a paged cache. Like the real one, it reads nothing on the host."""
     rows, heads, dim = q.shape
     _, page, kv_heads, _ = k.shape
@@ -27,7 +28,7 @@ def flash_attn_varlen_func(
     visible = (keys < lengths[owners, None]) & (distance >= (0 if causal else -k.shape[1]))
     if window_size[0] >= 0:
         visible &= distance <= window_size[0]
-    scores = torch.einsum("qhd,qkhd->qhk", q.float(), k) * dim**-0.5
+    scores = torch.einsum("qhd,qkhd->qhk", q.float(), k) * (softmax_scale or dim**-0.5)
     return torch.einsum("qhk,qkhd->qhd", scores.masked_fill(~visible[:, None], -torch.inf).softmax(-1), v).to(q.dtype)
 
 

@@ -75,9 +75,9 @@ class ArbitratorRecipe(ProblemRecipe):
                 "An arbitrator is trained on a draft model that is not quantised, has no adapter, and has separate "
                 "q, k and v maps. Use another speculation.model."
             )
-        if draft.is_recurrent or draft.expert_layers:
+        if not draft.has_plain_attention or draft.expert_layers:
             raise InputError(
-                "An arbitrator needs attention and a plain MLP in every layer. Use another speculation.model."
+                "An arbitrator needs plain attention and a plain MLP in every layer. Use another speculation.model."
             )
         if (settings.layers or 0) > draft.num_layers:
             raise InputError(

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
+from spd.stages.backends.grouped import cache_for
 from spd.stages.backends.interface import AttentionLayer, Linear, Shapes, View
 from spd.stages.backends.runner import Runner
 from spd.stages.loading.loader import LoadedModel
@@ -42,7 +43,7 @@ class StepHead:
         self.features = backend.zeros(taps, row_numbers, target.spec.hidden_size, dtype=backend.activation_dtype)
         # The outputs of earlier passes, by *place*. Place 0 takes those that nobody will read.
         self._outputs = backend.zeros(places, spec.hidden_size, dtype=backend.activation_dtype)
-        cache = backend.cache(network.cached, size.blocks)
+        cache = cache_for(backend, network.cached, size, keeps_tables=False)
         # One pass may include every row in flight, plus the finished rows of one packet.
         most_rows = min(row_numbers, size.max_rows + size.states * size.lookahead)
         self.runner = Runner(backend, cache, size, self._compute, self._shapes, spec.hidden_size, most_rows=most_rows)

@@ -49,9 +49,10 @@ class FlexRecipe(CorpusRecipe):
         total = spec.num_layers
         self._layers = self.settings.layers or max(1, round(total * FLEX_SHARE))
         self._block = config.speculation.width or FLEX_BLOCK
-        if spec.is_recurrent:
+        if not spec.has_plain_attention:
             raise InputError(
-                "FlexDraft's mask rows need attention in every layer, and this model is recurrent. Use spd."
+                f"FlexDraft's mask rows need plain attention in every layer, and {spec.family} has recurrent layers, "
+                "latents or further norms. Use spd."
             )
         if self._layers > total:
             raise InputError(f"train.layers={self._layers} is more than the model's {total} layers. Lower it.")

@@ -1,8 +1,10 @@
-"""`speculation=mtp`: drafts with the MTP layer of a Qwen3.5 or GLM-4.5 checkpoint."""
+"""`speculation=mtp`: drafts with the MTP layer of a Qwen, GLM or DeepSeek checkpoint."""
+
+from math import ceil
 
 from spd.speculation.method import Method, MethodSetup, Needs
 from spd.speculation.methods.eagle.stepping import stepping
-from spd.speculation.methods.mtp.network import MtpNetwork, find_mtp
+from spd.speculation.methods.mtp.network import MtpNetwork, find_mtp, mtp_mixer
 from spd.stages.errors import InputError
 from spd.stages.loading.loader import LoadedModel
 from spd.stages.loading.weights import Checkpoint
@@ -27,14 +29,17 @@ def from_settings(setup: MethodSetup) -> Method:
     if not has_mtp(setup):
         raise InputError(
             f"{setup.source.name} has no MTP layer, in its config.json or in its weights. Use speculation=auto, or "
-            "a Qwen3.5 or GLM-4.5 checkpoint that has kept the layer."
+            "a Qwen, GLM or DeepSeek checkpoint that has kept the layer."
         )
     spec = setup.spec
     # The layer is counted as unpacked, which it is in most quantised checkpoints.
     stored, active = (
         spec.layer_parameters(spec.num_layers - 1, active=each) + 2 * spec.hidden_size**2 for each in (False, True)
     )
-    needs = Needs(taps=[spec.num_layers], stored_parameters=stored, cached_layers=1, unproven="The model's MTP layer")
+    cached = ceil(mtp_mixer(spec).token_bytes(1) / spec.attention.token_bytes(1))
+    needs = Needs(
+        taps=[spec.num_layers], stored_parameters=stored, cached_layers=cached, unproven="The model's MTP layer"
+    )
     return stepping("mtp", setup, _network, needs, active + spec.lm_head_cost)
 
 

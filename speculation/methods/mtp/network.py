@@ -1,5 +1,6 @@
 """An MTP layer: a map of the token's embedding and the earlier state, a decoder layer, and the target's LM head."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -7,10 +8,12 @@ from torch import Tensor
 
 from spd.speculation.methods.eagle.head import StepNetwork
 from spd.stages.backends.interface import View
-from spd.stages.layers.dense import Attention, Mlp
+from spd.stages.layers.decoder import MIXERS
+from spd.stages.layers.dense import Mlp
 from spd.stages.layers.experts import Experts
 from spd.stages.loading.loader import LoadedModel, Loader
 from spd.stages.loading.weights import Weights
+from spd.stages.mixers import LatentSpec, Mixer
 from spd.stages.spec import ModelSpec
 
 
@@ -33,6 +36,12 @@ def find_mtp(weights: Weights, spec: ModelSpec) -> MtpNames | None:
     return next((names for names in (glm, *qwen) if weights.has_module(names.projection)), None)
 
 
+def mtp_mixer(spec: ModelSpec) -> Mixer:
+    """The first layer of a sparse model has an indexer, as its MTP layer does."""
+    first = spec.mixers[0]
+    return replace(first, fp8=False) if isinstance(first, LatentSpec) else spec.attention
+
+
 class MtpNetwork(StepNetwork):
     def __init__(self, names: MtpNames, target: LoadedModel) -> None:
         self.spec, hidden = target.spec, target.spec.hidden_size
@@ -41,13 +50,14 @@ class MtpNetwork(StepNetwork):
         self._token_norm, self._state_norm = load.norm(names.token_norm, hidden), load.norm(names.state_norm, hidden)
         self._projection = load.linear({names.projection: hidden}, 2 * hidden)
         layer = load.under(names.layer)
-        self._attention = Attention(layer, 0, target.spec.attention)
-        self.cached = [self._attention.layer]
+        mixer = mtp_mixer(target.spec)
+        self._attention = MIXERS[type(mixer)](layer, 0, mixer)
+        self.cached = self._attention.cached
         self._mlp = Experts(layer) if target.weights.has_module(f"{layer.prefix}mlp.gate") else Mlp.of_layer(layer)
         self._norm = load.norm(names.norm, hidden)
         self.lm_head = target.lm_head.with_norm(self._norm)
         self.token_ids = torch.arange(target.spec.vocab_size, device=target.backend.device)
-        for name in target.weights.names:  # GLM repeats the target's two tables.
+        for name in target.weights.names:  # GLM and DeepSeek repeat the target's two tables.
             if name.startswith((f"{layer.prefix}embed_tokens.", f"{layer.prefix}shared_head.head.")):
                 target.weights.waive(name)
         target.weights.require_all_read(layer.prefix)

@@ -36,7 +36,7 @@ class HeadConfig:
         """
         spec = replace(spec, qk_norm=True, mlp_bias=False, intermediate_size=self.intermediate_size)
         spec = replace(spec, gate=Gate.SILU, fused_projections=False, output_norms=False, sinks=False)
-        spec = replace(spec, query_scale=1.0)
+        spec = replace(spec, query_scale=1.0, query_growth=0.0, joint_qk_norm=False)
         if self.aggregation == "type":
             return replace(spec, qkv_bias=spec.output_bias)
         return replace(spec, qkv_bias=False, output_bias=False, gated_attention=False, norm_offset=0.0)

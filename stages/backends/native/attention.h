@@ -23,17 +23,33 @@ inline void find_runs(const AttentionCall& c, const Row& row, std::vector<Run>& 
   }
 }
 
+inline Vec read(const Fp8* line, int v) {
+  const Bits codes = extend(&line->bits + v * kLanes);
+  return (Vec)((Bits)decode<kFp8>(codes, 0) | (Bits)((codes & 0x7f) == 0x7f));
+}
+
+// Rounds to the nearest e4m3, or to its largest.
+inline void narrow(float x, Fp8* to) {
+  const float size = std::min(std::fabs(x), 448.0f);
+  const int exponent = size >= 0x1p-6f ? std::ilogb(size) : -6;
+  const int code = std::isnan(x) ? 0x7f : (exponent + 6) * 8 + (int)std::nearbyint(std::ldexp(size, 3 - exponent));
+  to->bits = (std::signbit(x) ? 0x80 : 0) | code;
+}
+
 // The least size that rounds to infinity in T.
 template <class T>
 constexpr float kOverflow = std::is_same_v<T, Half> ? 65520.0f : std::is_same_v<T, BFloat16> ? 0x1.ffp127f : INFINITY;
 
-// Where a key or a value does not fit in T, the key becomes NaN. An infinite key could give a score of -inf, which would
-// drop its position without an error.
-template <class T>
-void rotate_and_store(const AttentionCall& c, long r, T* keys, T* values) {
-  const int size = c.head_dim, padded = round_up(size, kPanel), rotated_heads = c.heads + c.kv_heads;
-  const Row& row = c.layout[r];
-  float* qkv = c.qkv + r * (rotated_heads + c.kv_heads) * size;
+inline float cache_scale(const AttentionCall& c, int plane) { return c.cache_scales ? c.cache_scales[plane] : 1; }
+
+inline float score_scale(const AttentionCall& c, const Row& row) {
+  const float growth = c.growth ? 1 + c.growth * std::log1p((float)(row.position / c.period)) : 1;
+  return c.score_scale * cache_scale(c, 0) * growth / std::sqrt((float)c.head_dim);
+}
+
+// Applies any norms and RoPE to one row's queries and keys, in place.
+inline void rotate(const AttentionCall& c, const Row& row, float* qkv) {
+  const int size = c.head_dim, rotated_heads = c.heads + c.kv_heads;
   if (c.q_norm)
     for (int h = 0; h < rotated_heads; ++h)
       normalise(qkv + h * size, h < c.heads ? c.q_norm : c.k_norm, c.eps, size, qkv + h * size);
@@ -47,11 +63,22 @@ void rotate_and_store(const AttentionCall& c, long r, T* keys, T* values) {
       a = turned;
     }
   }
+}
+
+// Where a key or a value does not fit in T, the key becomes NaN. An infinite key could give a score of -inf, which would
+// drop its position without an error.
+template <class T>
+void rotate_and_store(const AttentionCall& c, long r, T* keys, T* values) {
+  const int size = c.head_dim, padded = round_up(size, kPanel), rotated_heads = c.heads + c.kv_heads;
+  const Row& row = c.layout[r];
+  float* qkv = c.qkv + r * (rotated_heads + c.kv_heads) * size;
+  rotate(c, row, qkv);
   const int lane = row.slot % kPanel;
   for (int g = 0; g < c.kv_heads; ++g) {
     const long page = (long)(row.slot / kPanel) * c.kv_heads + g;
     for (int d = 0; d < size; ++d) {
-      const float key = qkv[(c.heads + g) * size + d], value = qkv[(rotated_heads + g) * size + d];
+      float key = qkv[(c.heads + g) * size + d], value = qkv[(rotated_heads + g) * size + d];
+      if (c.cache_scales) key /= c.cache_scales[0], value /= c.cache_scales[1];
       const bool fits = std::fabs(key) < kOverflow<T> && std::fabs(value) < kOverflow<T>;
       narrow(fits ? key : NAN, keys + (page * size + d) * kPanel + lane);
       narrow(value, values + (page * kPanel + lane) * padded + d);
@@ -77,8 +104,8 @@ inline float exponentiate(float* scores, int length, float scale, const float* s
 
 // Attends for R query heads of one row, from `head` on, that share a KV head. `keys` and `values` point to that head in block 0.
 template <int R, class T>
-void attend(const AttentionCall& c, const std::vector<Run>& runs, int head, const float* q, const T* keys,
-            const T* values, float* y) {
+void attend(const AttentionCall& c, const std::vector<Run>& runs, int head, float scale, const float* q,
+            const T* keys, const T* values, float* y) {
   static thread_local std::vector<float> scratch;
   constexpr int P = R <= 3 ? 2 : 1;
   const int size = c.head_dim, padded = round_up(size, kPanel), count = runs.size();
@@ -112,9 +139,8 @@ void attend(const AttentionCall& c, const std::vector<Run>& runs, int head, cons
   }
 
   float sums[R];
-  const float scale = 1 / std::sqrt((float)size);
   for (int r = 0; r < R; ++r)
-    sums[r] = exponentiate(scores + r * stride, length, scale, c.sinks ? c.sinks + head + r : nullptr);
+    sums[r] = exponentiate(scores + r * stride, length, scale, c.sinks ? c.sinks + head + r : nullptr) / cache_scale(c, 1);
 
   for (int d = 0; d < size; d += P * kPanel) {
     const long gap = d + kPanel < padded ? kPanel : 0;
@@ -148,9 +174,9 @@ void attention_on(const AttentionCall& c, T* keys, T* values) {
     find_runs(c, c.layout[r], runs);
     for (int t = 0; t < tiles; ++t) {
       const int from = group * t / tiles, to = group * (t + 1) / tiles, head = g * group + from;
-      FOR_ROWS(to - from, attend, c, runs, head, c.qkv + (r * (c.heads + 2 * c.kv_heads) + head) * size,
-               keys + g * size * kPanel, values + g * round_up(size, kPanel) * kPanel,
-               c.y + (r * c.heads + head) * size);
+      FOR_ROWS(to - from, attend, c, runs, head, score_scale(c, c.layout[r]),
+               c.qkv + (r * (c.heads + 2 * c.kv_heads) + head) * size, keys + g * size * kPanel,
+               values + g * round_up(size, kPanel) * kPanel, c.y + (r * c.heads + head) * size);
     }
   }
 }
@@ -158,5 +184,6 @@ void attention_on(const AttentionCall& c, T* keys, T* values) {
 void attention(const AttentionCall& c) {
   if (c.storage == kBFloat16) attention_on(c, (BFloat16*)c.keys, (BFloat16*)c.values);
   else if (c.storage == kFloat16) attention_on(c, (Half*)c.keys, (Half*)c.values);
+  else if (c.storage == kFp8) attention_on(c, (Fp8*)c.keys, (Fp8*)c.values);
   else attention_on(c, (float*)c.keys, (float*)c.values);
 }

@@ -26,11 +26,14 @@ inline void interleave(Vec even, Vec odd, float* to) {
   _mm256_storeu_ps(to + kLanes, _mm256_permute2f128_ps(low, high, 0x31));
 }
 
+// One register holds the sizes of all FP4 codes, and the lookup reads only the low 3 bits of each index.
+#define LOOK_UP_SIZE(table, indices) _mm256_permutevar8x32_ps(table, (__m256i)(indices))
 #define WIDE_PRODUCTS  // see avx512.cpp and avx512_packed.cpp
 #include "tile.h"
 #include "packed.h"
 #include "linear.h"
 #include "attention.h"
+#include "latent.h"
 #include "layers.h"
 #include "choice.h"
 }  // namespace
@@ -39,5 +42,5 @@ inline void interleave(Vec even, Vec odd, float* to) {
 #pragma clang attribute pop
 #endif
 
-const Kernels kAvx2 = {linear, attention, layers, read_through, choose, likeliest, rank};
+const Kernels kAvx2 = {linear, attention, latent, layers, read_through, choose, likeliest, rank};
 #endif

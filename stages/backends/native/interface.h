@@ -11,13 +11,13 @@
 #include <vector>
 
 // Raise this whenever an argument list or a layout changes, here and in __init__.py.
-constexpr int kInterfaceVersion = 4;
+constexpr int kInterfaceVersion = 5;
 
 // A matrix is stored in panels of 16 outputs: [outputs / 16][inputs][16]. In a KV cache block, each head's keys form
 // one panel, with the 16 slots as its outputs.
 constexpr int kPanel = 16;
 
-// The last four are the packed forms of stages/weights/packed.py.
+// The last four are the packed forms of stages/weights/packed.py. A KV cache may be in kFp8 too.
 enum Storage { kFloat32, kBFloat16, kFloat16, kInt8, kInt4, kFp8, kFp4 };
 enum Gate { kNoGate, kSilu, kGelu, kClamped };  // see stages/spec.py
 
@@ -35,6 +35,7 @@ struct LinearCall {
   // A packed matrix has 32-bit words of consecutive codes, [panels][words][16], and these for each group of inputs:
   const void* scales;    // [panels][groups][16], in `scale_storage`
   const uint8_t* zeros;  // the same shape, or null
+  const float* factors;  // [outputs], or null
   int scale_storage, group;
   int wide;               // whether to use AVX-512, which the processor must then have
   const float* x;         // [rows][inputs]
@@ -49,20 +50,28 @@ struct Row {
 };
 
 struct AttentionCall {
-  void* keys;    // [blocks][kv_heads][head_dim][16]
-  void* values;  // [blocks][kv_heads][16][head_dim rounded up to 16]
+  void* keys;    // [blocks][kv_heads][head_dim][16], or [slots][head_dim] if there are no values
+  void* values;  // [blocks][kv_heads][16][head_dim rounded up to 16], or null: see latent.h
   const float* q_norm;  // [head_dim] or null
   const float* k_norm;
   const float* sinks;        // [heads] or null
   const float* frequencies;  // [pairs]
-  float eps, rotary_scale;
-  int storage, heads, kv_heads, head_dim, pairs, window;
-  float* qkv;  // [rows][(heads + 2 kv_heads) head_dim]; q and k are rotated in place
-  float* y;    // [rows][heads head_dim]
+  const float* cache_scales;  // [2] or null: the keys and the values are stored divided by these
+  float eps, rotary_scale, score_scale, growth;
+  int storage, heads, kv_heads, head_dim, value_dim, pairs, window, period;
+  float* qkv;  // [rows][queries, keys and any values]; q and k are rotated in place
+  float* y;    // [rows][heads value_dim]
   const Row* layout;
   const int32_t* tables;
   const int32_t* tails;
   int rows, threads;
+};
+
+// The further arguments of sparse attention. With `weights`, the call fills `chosen`. Otherwise it attends over it.
+struct Sparsity {
+  const float* weights;  // [rows][heads], or null
+  int32_t* chosen;       // [rows][top], or null if a row reads all of its positions
+  int top;
 };
 
 // The arguments of a decoder layer's five kernel calls that are the same for every packet.
@@ -120,6 +129,7 @@ struct PackedProduct {
 struct Kernels {
   void (*linear)(const LinearCall&);
   void (*attention)(const AttentionCall&);
+  void (*latent)(const AttentionCall&, const Sparsity&);
   void (*layers)(const LayersCall&);
   float (*read_through)(const char* memory, long bytes, int streams, int threads);
   void (*choose)(const ChoiceCall&, int64_t* chosen);

@@ -66,6 +66,8 @@ inline Vec gated(Vec gate, Vec up, int kind) {
 
 inline void finish_row(const LinearCall& c, float* sums, long row) {
   const int width = c.gate ? c.outputs / 2 : c.outputs;
+  if (c.factors)
+    for (int i = 0; i < c.outputs; ++i) sums[i] *= c.factors[i];
   if (c.bias)
     for (int i = 0; i < c.outputs; ++i) sums[i] += c.bias[i];
   float* y = c.y + row * width;

@@ -33,14 +33,15 @@ const Kernels& kernels(int avx2) {
 }
 
 // These parse the arguments that are the same for every packet, in the order in which backend.py lists them.
-#define LINEAR_FORMAT "(ppnnnfiiiinnii)"
+#define LINEAR_FORMAT "(ppnnnfiiiinnnii)"
 #define LINEAR_FIELDS(c)                                                                                     \
   &avx2, &c.wide, &c.weight, &c.norm, &c.bias, &c.eps, &c.storage, &c.inputs, &c.outputs, &c.gate, &c.scales, \
-      &c.zeros, &c.scale_storage, &c.group
-#define ATTENTION_FORMAT "(pnnnnnnffiiiiii)"
-#define ATTENTION_FIELDS(c)                                                                               \
-  &avx2, &c.keys, &c.values, &c.q_norm, &c.k_norm, &c.sinks, &c.frequencies, &c.eps, &c.rotary_scale,   \
-      &c.storage, &c.heads, &c.kv_heads, &c.head_dim, &c.pairs, &c.window
+      &c.zeros, &c.factors, &c.scale_storage, &c.group
+#define ATTENTION_FORMAT "(pnnnnnnnffffiiiiiiii)"
+#define ATTENTION_FIELDS(c)                                                                                  \
+  &avx2, &c.keys, &c.values, &c.q_norm, &c.k_norm, &c.sinks, &c.frequencies, &c.cache_scales, &c.eps,        \
+      &c.rotary_scale, &c.score_scale, &c.growth, &c.storage, &c.heads, &c.kv_heads, &c.head_dim, &c.value_dim, \
+      &c.pairs, &c.window, &c.period
 
 template <class Work>
 PyObject* without_gil(Work work) {
@@ -65,6 +66,16 @@ PyObject* attention(PyObject*, PyObject* args) {
                         &c.tables, &c.tails, &c.rows, &c.threads))
     return nullptr;
   return without_gil([&] { kernels(avx2).attention(c); });
+}
+
+PyObject* latent(PyObject*, PyObject* args) {
+  AttentionCall c;
+  Sparsity s;
+  int avx2;
+  if (!PyArg_ParseTuple(args, ATTENTION_FORMAT "nn(nnn)ii(nni)", ATTENTION_FIELDS(c), &c.qkv, &c.y, &c.layout,
+                        &c.tables, &c.tails, &c.rows, &c.threads, &s.weights, &s.chosen, &s.top))
+    return nullptr;
+  return without_gil([&] { kernels(avx2).latent(c, s); });
 }
 
 // Returns one LayerPlan as bytes. Python concatenates the plans of a stage's layers and passes them to `layers`.
@@ -125,6 +136,7 @@ PyObject* rank(PyObject*, PyObject* args) {
 
 PyMethodDef methods[] = {{"linear", linear, METH_VARARGS, nullptr},
                          {"attention", attention, METH_VARARGS, nullptr},
+                         {"latent", latent, METH_VARARGS, nullptr},
                          {"plan_layer", plan_layer, METH_VARARGS, nullptr},
                          {"layers", layers, METH_VARARGS, nullptr},
                          {"read_through", read_through, METH_VARARGS, nullptr},

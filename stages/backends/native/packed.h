@@ -29,6 +29,9 @@ __attribute__((always_inline)) inline Vec decode(Bits words, int j) {
 #if defined(LOOK_UP)
   if constexpr (S == kFp4)
     return LOOK_UP((Vec{0, .5, 1, 1.5, 2, 3, 4, 6, -0., -.5, -1, -1.5, -2, -3, -4, -6}), words >> 4 * j);
+#elif defined(LOOK_UP_SIZE)
+  if constexpr (S == kFp4)
+    return (Vec)((Bits)LOOK_UP_SIZE((Vec{0, .5, 1, 1.5, 2, 3, 4, 6}), words >> 4 * j) | (words << (28 - 4 * j) & 0x80000000));
 #endif
   // The exponent and the mantissa move into a float32's fields, which is right unless the exponent is 0. Then the value
   // is 2 x that - the least normal value, and only then is this the smaller of the two. No subnormal float32 arises,

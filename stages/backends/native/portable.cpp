@@ -51,8 +51,9 @@ inline void narrow(float x, Half* to) {
 #include "packed.h"
 #include "linear.h"
 #include "attention.h"
+#include "latent.h"
 #include "layers.h"
 #include "choice.h"
 }  // namespace
 
-const Kernels kPortable = {linear, attention, layers, read_through, choose, likeliest, rank};
+const Kernels kPortable = {linear, attention, latent, layers, read_through, choose, likeliest, rank};

@@ -9,6 +9,9 @@ struct BFloat16 {
 struct Half {
   uint16_t bits;
 };
+struct Fp8 {
+  uint8_t bits;
+};
 
 inline Vec load(const void* from) {
   Vec v;

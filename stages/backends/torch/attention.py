@@ -8,7 +8,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from math import ceil
+from math import ceil, sqrt
 
 import numpy as np
 import torch
@@ -20,9 +20,11 @@ from spd.stages.backends.interface import AttentionLayer, View
 from spd.stages.backends.paged import PagedCache
 from spd.stages.packet import HORIZON, POSITION, SLOT, TABLE_START, TAIL_LENGTH, TAIL_START, Ints, Packet
 from spd.stages.rotary import cos_sin, rotate
+from spd.stages.weights.packed import FP8_LARGEST
 
 # PyTorch prefers cuDNN on some cards, and cuDNN spends tens of milliseconds on a plan for each new shape.
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+SPARSE_ROWS = 32  # In sparse attention each row has its own copy of its keys, so only this many run at once.
 _CHOOSING_SDPA = threading.Lock()  # The choice is the whole process's, whose threads may be several ranks.
 
 
@@ -40,6 +42,20 @@ class SdpaCache(PagedCache):
         # The moves run in order, because two of them may target the same slot and the later one must win.
         for source, target in moves.tolist():
             self.entries[:, :, target] = self.entries[:, :, source]
+
+    def write(self, layer: AttentionLayer, plane: int, slots: Tensor, x: Tensor) -> None:
+        """Stores keys in plane 0, or values in plane 1."""
+        if layer.spec.fp8:
+            x = x.float() if layer.cache_scales is None else x.float() / layer.cache_scales[plane]
+            x = x.clamp(-FP8_LARGEST, FP8_LARGEST).to(torch.float8_e4m3fn).view(torch.uint8)
+        self.layers[layer.index][plane].index_copy_(0, slots, x)
+
+    def read(self, layer: AttentionLayer, plane: int, slots: Tensor) -> Tensor:
+        x = self.layers[layer.index][plane][slots]
+        if layer.spec.fp8:
+            x = x.view(torch.float8_e4m3fn).to(self.backend.precise_dtype)
+            x = (x if layer.cache_scales is None else x * layer.cache_scales[plane]).to(self.backend.dtype)
+        return x
 
     def tables_of(self, packet: Packet) -> Ints:
         """Returns the array in which the packet's rows have their TABLE_START."""
@@ -91,7 +107,7 @@ class MaskedKeys:
             slots, mask = self._within(window) if window else (self.slots, self.visible)
             self._reads[window] = slots, mask[:, None].repeat(1, 1, group, 1)
         slots, mask = self._reads[window]
-        keys, values = (x[slots].transpose(1, 2) for x in cache.layers[layer.index])
+        keys, values = (cache.read(layer, plane, slots).transpose(1, 2) for plane in (0, 1))
         if rows > 1:
             first = 0 if window else self.least_horizon + 1  # Every row sees the keys before this one.
             q = _take_over_nans(q, keys[:, :, first:], mask[:, 0, :rows, first:])
@@ -102,8 +118,18 @@ class MaskedKeys:
             sinks = layer.sinks.to(q.dtype).view(-1, group, 1).repeat_interleave(rows, 1).expand(batch, -1, -1, -1)
             mask = torch.cat([torch.where(mask, torch.zeros_like(sinks), -torch.inf), sinks], -1)
         with _without_cudnn() if q.is_cuda else nullcontext():
-            y = F.scaled_dot_product_attention(q, keys, values, mask)
-        return y.reshape(batch, heads, rows, dim).transpose(1, 2)
+            y = F.scaled_dot_product_attention(q, keys, values, mask, scale=layer.spec.score_scale / sqrt(dim))
+        return y.reshape(batch, heads, rows, -1).transpose(1, 2)
+
+    def choose(self, cache: SdpaCache, layer: AttentionLayer, q: Tensor, weights: Tensor, top: int) -> Tensor:
+        """`View.choose` for a batch of one. The keys that a row sees stand in the order of their positions."""
+        (slots,), (visible,), precise = self.slots, self.visible, cache.backend.precise_dtype
+        keys, scores = cache.read(layer, 0, slots)[:, 0].to(precise), visible.new_zeros(visible.shape, dtype=precise)
+        for query, weight in zip(q.to(precise).unbind(1), weights.to(precise).unbind(1), strict=True):
+            scores += (query @ keys.T).relu_() * weight[:, None]
+        best = scores.nan_to_num().where(visible, -torch.inf).argsort(dim=1, descending=True, stable=True)[:, :top]
+        in_order = best.where(visible.gather(1, best), len(slots) - 1).sort().values
+        return F.pad(slots[in_order], (0, top - best.shape[1])).int()
 
     def _within(self, window: int) -> tuple[Tensor, Tensor]:
         """Returns the slots and the mask for a sliding window.
@@ -130,7 +156,8 @@ def _take_over_nans(q: Tensor, keys: Tensor, visible: Tensor) -> Tensor:
 class PagedView(View):
     def __init__(self, cache: SdpaCache, packet: Packet) -> None:
         self.cache = cache
-        positions, self._slots = cache.backend.upload(packet.rows[:, [POSITION, SLOT]].T)
+        positions, self._slots, self._horizons = cache.backend.upload(packet.rows[:, [POSITION, SLOT, HORIZON]].T)
+        self._positions = positions
         self._cos_sin = {rope: cos_sin(positions, *own, cache.backend.dtype) for rope, own in cache.ropes.items()}
 
     @abstractmethod
@@ -138,17 +165,25 @@ class PagedView(View):
         """Attends over the KV cache. q is [rows, heads, dim], and the result must be reshapeable to that."""
 
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
-        heads, kv_heads = layer.spec.heads, layer.spec.kv_heads
-        qk, v = qkv.view(len(qkv), heads + 2 * kv_heads, -1).split([heads + kv_heads, kv_heads], 1)
+        return self._read(layer, self._store(layer, qkv)).reshape(len(qkv), -1)
+
+    def _store(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
+        """Applies the norms and RoPE, and writes to the KV cache. Returns the queries, [rows, heads, dim]."""
+        spec, heads = layer.spec, layer.spec.heads
+        qk, v = qkv.view(len(qkv), -1, spec.head_dim).tensor_split([heads + spec.kv_heads], 1)
         if layer.q_norm and layer.k_norm:
             qk = torch.cat([layer.q_norm(qk[:, :heads]), layer.k_norm(qk[:, heads:])], 1)
-        qk = rotate(qk, *self._cos_sin[layer.spec.rope])
+        qk = rotate(qk, *self._cos_sin[spec.rope])
         # x - x is 0 if x is finite, and otherwise NaN. See stages/backends/paged.py.
-        q, k = (qk + (qk - qk)).split([heads, kv_heads], 1)
-        keys, values = self.cache.layers[layer.index]
-        keys.index_copy_(0, self._slots, k + (v - v))
-        values.index_copy_(0, self._slots, v.nan_to_num(0.0, 0.0, 0.0))
-        return self._read(layer, q).reshape(len(qkv), -1)
+        q, k = (qk + (qk - qk)).tensor_split([heads], 1)
+        if spec.latent is None:
+            self.cache.write(layer, 0, self._slots, k + (v - v))
+            self.cache.write(layer, 1, self._slots, v.nan_to_num(0.0, 0.0, 0.0))
+        else:
+            k, v = k.tensor_split([spec.head_dim - spec.latent], 2)
+            self.cache.write(layer, 0, self._slots, torch.cat([k + (v - v).sum(2, True), v.nan_to_num(0.0)], 2))
+        growth, period = spec.query_growth
+        return q * (1 + growth * (self._positions // period).log1p()).to(q.dtype)[:, None, None] if growth else q
 
 
 class SegmentView(PagedView):
@@ -163,3 +198,14 @@ class SegmentView(PagedView):
     def _read(self, layer: AttentionLayer, q: Tensor) -> Tensor:
         parts = zip(self._keys, q[None].split(self._sizes, 1), strict=True)
         return torch.cat([keys.attend(self.cache, layer, part) for keys, part in parts], 1)
+
+    def choose(self, layer: AttentionLayer, qk: Tensor, weights: Tensor, top: int, context: int) -> Tensor:
+        parts = zip(self._keys, self._store(layer, qk).split(self._sizes), weights.split(self._sizes), strict=True)
+        return torch.cat([keys.choose(self.cache, layer, q, own, top) for keys, q, own in parts])
+
+    def attend_chosen(self, layer: AttentionLayer, qk: Tensor, chosen: Tensor) -> Tensor:
+        distance = self._horizons[:, None, None] - torch.arange(chosen.shape[1], device=qk.device)
+        slots = chosen.where(distance[:, 0] >= 0, chosen[:, :1])  # Even a masked NaN would spoil SDPA's result.
+        parts = zip(*(x.split(SPARSE_ROWS) for x in (slots, distance, self._store(layer, qk)[:, None])), strict=True)
+        results = [MaskedKeys(own, apart >= 0, apart, 0).attend(self.cache, layer, q) for own, apart, q in parts]
+        return torch.cat(results).flatten(1)

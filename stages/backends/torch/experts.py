@@ -75,6 +75,7 @@ class GroupedExperts(RoutedExperts):
 
     def __call__(self, x: Tensor, router_logits: Tensor) -> Tensor:
         shares, chosen = route(self._spec, router_logits, self._score_bias)
+        shares = shares if self.scales is None else shares * self.scales[chosen]
         return (self._outputs(x, chosen) * shares.to(x.dtype)[..., None]).sum(1)
 
     def _outputs(self, x: Tensor, chosen: Tensor) -> Tensor:

@@ -52,6 +52,7 @@ class Chains:
             cu_seqlens_k=self.key_bounds,
             max_seqlen_q=self.most_rows,
             max_seqlen_k=self.tables.shape[1] * block_size,
+            softmax_scale=layer.spec.score_scale * layer.spec.head_dim**-0.5,
             causal=True,
             window_size=(window - 1, 0) if window else (-1, -1),
             block_table=self.tables,

@@ -27,11 +27,13 @@ from spd.stages.backends.torch.linear import fill
 from spd.stages.backends.triton.checks.attention import check_attention
 from spd.stages.backends.triton.checks.base import summary
 from spd.stages.backends.triton.checks.delta_net import check_delta_net
+from spd.stages.backends.triton.checks.latent import check_head_linear, check_indexer
 from spd.stages.backends.triton.checks.sampler import check_sampler
 from spd.stages.backends.triton.kernels.cache import TritonCache
 from spd.stages.backends.triton.kernels.card import Card
 from spd.stages.backends.triton.kernels.delta import TritonRecurrentCache
 from spd.stages.backends.triton.kernels.experts import TritonExperts
+from spd.stages.backends.triton.kernels.head_linear import TritonHeadLinear
 from spd.stages.backends.triton.kernels.linear import TritonLinear
 from spd.stages.backends.triton.kernels.norm import TritonNorm
 from spd.stages.backends.triton.kernels.panels import Panels
@@ -74,6 +76,12 @@ class TritonBackend(TorchBackend):
         weight = fill(self._allocate(packing, gate, outputs, inputs), pieces)
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)  # A copy is aligned to 16 bytes.
         return TritonLinear(weight, norm, bias, gate, self.dtype, self.card, tiling)
+
+    def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
+        name = "kernel for {} heads' maps of {} x {}".format(*weight.shape)
+        if self.check(name, lambda tuner: check_head_linear(tuner, *weight.shape)) is None:
+            return super().head_linear(weight)
+        return TritonHeadLinear(self.held(*weight.shape, dtype=self.dtype).copy_(weight), self.card)
 
     def norm(self, weight: Tensor, eps: float, offset: float = 0.0) -> Norm:
         plain = super().norm(weight, eps, offset)
@@ -130,13 +138,16 @@ class TritonBackend(TorchBackend):
 
     def _has_attention(self, layer: AttentionLayer) -> bool:
         spec = layer.spec
-        name = f"attention kernel for {spec.heads} heads and {spec.kv_heads} kv heads of {spec.head_dim}"
+        kind, check = ("indexer", check_indexer) if spec.latent == 0 else ("attention", check_attention)
+        name = f"{kind} kernel for {spec.heads} heads and {spec.kv_heads} kv heads of {spec.head_dim}"
         name += f", {2 * len(spec.rope[0])} rotated"
         if layer.q_norm:
             name += ", normalised"
         if spec.sinks:
             name += ", with sinks"
-        return self.check(name, lambda tuner: check_attention(tuner, layer)) is not None
+        if spec.fp8:
+            name += ", in FP8" + " with scales" * (layer.cache_scales is not None)
+        return self.check(name, lambda tuner: check(tuner, layer)) is not None
 
     def _allocate(self, packing: Packing | None, gate: Gate, *shape: int) -> Tensor | Panels:
         if packing is None:

@@ -44,7 +44,8 @@ def _check(checks: Checks, like: AttentionLayer, geometry: Geometry) -> None:
     homes = [table[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE for position in range(length)]
     spares = list(range(BLOCK_SIZE, BLOCK_SIZE + last))
     spec, sinks = like.spec, None if like.sinks is None else checks.random(len(like.sinks), seed=2, scale=4).float()
-    qkv = checks.random(length, spec.queries + 2 * spec.keys, seed=0)
+    qkv = checks.random(length, spec.qkv_width, seed=0, scale=min(1, spec.score_scale**-0.5))
+    scales = None if like.cache_scales is None else torch.full_like(like.cache_scales, 0.03)
     gains = zip(1 + checks.random(2, spec.head_dim, seed=1, scale=0.2), (like.q_norm, like.k_norm), strict=True)
     q_norm, k_norm = (Norm(gain.to(norm.weight.dtype, copy=True), norm.eps) if norm else None for gain, norm in gains)
 
@@ -58,7 +59,7 @@ def _check(checks: Checks, like: AttentionLayer, geometry: Geometry) -> None:
             builder.add_block([0] * tails, positions[-tails], spares[:tails])
         for depth in range(0 if two_way else tails):
             builder.add_row(0, positions[depth - tails], spares[depth], spares[: depth + 1])
-        layer = AttentionLayer(like.index, replace(spec, window=window), q_norm, k_norm, sinks)
+        layer = AttentionLayer(like.index, replace(spec, window=window), q_norm, k_norm, sinks, scales)
         return cache.view(builder.build()).attend(layer, qkv[positions.start : positions.stop])
 
     ours = TritonCache(checks.reference, checks.card, [like], 2 + blocks)

@@ -72,6 +72,8 @@ class Checks:
         if packing.code == Code.FP8:
             weight.codes &= 0xBF  # This leaves out the large values, and NaN.
         weight.scales.uniform_(0.5, 1.5, generator=generator).mul_(scale / TYPICAL_VALUES[packing.code])
+        if weight.factors is not None:
+            weight.factors.uniform_(0.5, 1.5, generator=generator)
         if weight.zeros is not None:
             middle = 2 ** (packing.code.bits - 1)
             weight.zeros.random_(middle - 2, middle + 3, generator=generator)

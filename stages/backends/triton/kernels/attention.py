@@ -36,6 +36,7 @@ from spd.stages.backends.triton.kernels.attention_jobs import (
     tiles_before,
 )
 from spd.stages.backends.triton.kernels.common import HORIZON, INFINITY, Block, Pointer, Scalar, await_inputs, column
+from spd.stages.backends.triton.kernels.fp8 import read_entries, read_scale
 
 Softmax: TypeAlias = tl.tuple  # top and mass are [queries], and total is [queries, dim]
 LOG2_E = tl.constexpr(log2(e))
@@ -58,10 +59,10 @@ def _fold(top: Block, mass: Block, total: Block, other_top: Block, other_mass: B
 
 
 @triton.jit
-def _finish(top: Block, mass: Block, total: Block, sinks: Pointer, heads: Block) -> Block:
+def _finish(top: Block, mass: Block, total: Block, sinks: Pointer, heads: Block, value_scale: Scalar) -> Block:
     if sinks is not None:
         mass += tl.exp2(tl.load(sinks + heads) * LOG2_E - top)
-    return total * (1 / mass)[:, None]
+    return total * (value_scale / mass)[:, None]
 
 
 @triton.jit
@@ -75,6 +76,7 @@ def _partial_softmax(
     keys: Pointer,
     values: Pointer,
     in_head: Block,
+    rotary: tl.tuple,
     window: Scalar,
     scale: Scalar,
     WIDTH: tl.constexpr,
@@ -86,6 +88,9 @@ def _partial_softmax(
 
     A tile that a query does not see at all leaves its sums exactly as they were. The loads need no mask, because the
     cache's values are all finite (see stages/backends/paged.py).
+
+    In latent attention `values` is None, and the keys serve as both. `rotary` then has the query, the keys and the
+    mask of the dimensions that are no part of the value.
     """
     # Query i sees [lows[i], highs[i]). Some query sees each of [low, high), and all see [shared_low, shared_high).
     lows, highs = reach(horizons[:, None], part, window, SPAN)
@@ -105,7 +110,11 @@ def _partial_softmax(
     for tile in range(skipped, tiles_before(high, part, TILE, SPAN, PARTS)):
         start, entries = tile_start(tile, part, TILE, SPAN, PARTS), slots.to(tl.int64)[:, None] * WIDTH
         slots = tile_slots(table, tail, job[TAIL_POSITION], tile_start(tile + 1, part, TILE, SPAN, PARTS), high, TILE)
-        scores = tl.dot(query, tl.trans(tl.load(keys + entries, in_head, 0.0)), input_precision="ieee")
+        key = read_entries(keys + entries, in_head, query.dtype, values is not None)
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+        if values is None:
+            rotated = read_entries(rotary[1] + entries, rotary[2], query.dtype, True)
+            scores = tl.dot(rotary[0], tl.trans(rotated), scores, input_precision="ieee")
         masked, is_edge = scores, (start < shared_low) | (start + TILE > shared_high)
         if is_edge:
             past_low = (start - lows + tl.arange(0, TILE)[None, :]).to(tl.uint32)
@@ -115,7 +124,8 @@ def _partial_softmax(
         new_top = tl.maximum(top, tl.max(scores, 1) * scale)
         kept = tl.exp2(top - new_top)[:, None]
         weights = tl.exp2(tl.fma(scores, scale, -new_top[:, None])).to(query.dtype)
-        total = tl.dot(weights, tl.load(values + entries, in_head, 0.0), total * kept, input_precision="ieee")
+        value = key if values is None else read_entries(values + entries, in_head, query.dtype, False)
+        total = tl.dot(weights, value, total * kept, input_precision="ieee")
         top, mass = new_top, tl.dot(weights, ones, mass * kept, input_precision="ieee")
     return top, tl.max(mass, 1), total  # The columns of `mass` are equal.
 
@@ -129,6 +139,7 @@ def attend(
     q: Pointer,
     keys: Pointer,
     values: Pointer,
+    cache_scales: Pointer,
     sinks: Pointer,
     y: Pointer,
     totals: Pointer,
@@ -138,8 +149,11 @@ def attend(
     scale: Scalar,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    KEY_DIM: tl.constexpr,
     DIM: tl.constexpr,
     PADDED: tl.constexpr,
+    PADDED_ROTARY: tl.constexpr,
     NARROW: tl.constexpr,
     WIDE: tl.constexpr,
     TILE: tl.constexpr,
@@ -147,36 +161,45 @@ def attend(
     PARTS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Runs every job for every KV head. A whole job writes to `y`, and a split one to `totals`, `tops` and `masses`.
+    """Runs every job for every GROUP heads, which share a KV head. A value has DIM dimensions.
+
+    A whole job writes to `y`, and a split one to `totals`, `tops` and `masses`.
 
     The programs loop over the jobs, so the grid does not depend on their number and a CUDA graph can hold the launch.
     The body is compiled twice, for NARROW queries and for WIDE ones, and a job takes the first that holds its rows.
     """
     await_inputs(EARLY)
-    GROUP: tl.constexpr = HEADS // KV_HEADS
-    d = tl.arange(0, PADDED)[None, :]
+    GROUPS: tl.constexpr = HEADS // GROUP
+    ROTARY: tl.constexpr = KEY_DIM - DIM
+    d, r = tl.arange(0, PADDED)[None, :], tl.arange(0, PADDED_ROTARY)[None, :]
+    scale *= read_scale(keys, cache_scales, 0)
     tables, tails = tables_and_tails(data, kept_tables)
-    for index in range(tl.program_id(0), tl.load(counters) * KV_HEADS, tl.num_programs(0)):
-        job, kv_head = load_job(jobs, index // KV_HEADS), index % KV_HEADS
-        head, is_whole = kv_head * DIM + d, job[PLACE] == WHOLE
+    for index in range(tl.program_id(0), tl.load(counters) * GROUPS, tl.num_programs(0)):
+        job, group = load_job(jobs, index // GROUPS), index % GROUPS
+        head, is_whole = group // (GROUPS // KV_HEADS) * KEY_DIM + ROTARY + d, job[PLACE] == WHOLE
         for QUERIES in tl.static_range(NARROW, WIDE + 1, WIDE - NARROW + (WIDE == NARROW)):
             if (job[ROW_COUNT] * GROUP <= NARROW) == (QUERIES == NARROW):
-                members, heads = tl.arange(0, QUERIES) // GROUP, kv_head * GROUP + tl.arange(0, QUERIES) % GROUP
+                members, heads = tl.arange(0, QUERIES) // GROUP, group * GROUP + tl.arange(0, QUERIES) % GROUP
                 rows, served = job[FIRST_ROW] + members, members < job[ROW_COUNT]
-                own, inside = (rows * HEADS + heads)[:, None] * DIM + d, served[:, None] & (d < DIM)
-                query, horizons = tl.load(q + own, inside, 0.0), column(data, rows, served, HORIZON)
+                own, inside = (rows * HEADS + heads)[:, None], served[:, None] & (d < DIM)
+                query = tl.load(q + own * KEY_DIM + ROTARY + d, inside, 0.0)
+                horizons, rotary = column(data, rows, served, HORIZON), None
+                if values is None:
+                    rotary = tl.load(q + own * KEY_DIM + r, served[:, None] & (r < ROTARY), 0.0), keys + r, r < ROTARY
 
                 tail = tails + job[TAIL] if QUERIES == NARROW else None  # Only a job of one row reads a tail.
                 top, mass, total = _empty(QUERIES, PADDED)
                 for part in range(job[PART], tl.where(is_whole, count_parts(job[MOST], SPAN, PARTS), job[PART] + 1)):
                     other = _partial_softmax(
-                        job, tables + job[TABLE], tail, part, query, horizons, keys + head, values + head, d < DIM,
-                        window, scale, KV_HEADS * DIM, TILE, SPAN, PARTS,
+                        job, tables + job[TABLE], tail, part, query, horizons, keys + head,
+                        None if values is None else values + head, d < DIM, rotary,
+                        window, scale, KV_HEADS * KEY_DIM, TILE, SPAN, PARTS,
                     )  # fmt: skip
                     top, mass, total = _fold(top, mass, total, *other)
 
                 if is_whole:
-                    tl.store(y + own, _finish(top, mass, total, sinks, heads), inside)
+                    result = _finish(top, mass, total, sinks, heads, read_scale(keys, cache_scales, 1))
+                    tl.store(y + own * DIM + d, result, inside)
                 else:
                     results = ((job[PLACE] + members) * HEADS + heads) * PARTS + job[PART]
                     tl.store(totals + results[:, None] * DIM + d, total, inside)
@@ -188,6 +211,8 @@ def attend(
 def fold_parts(
     data: Pointer,
     places: Pointer,
+    keys: Pointer,
+    cache_scales: Pointer,
     sinks: Pointer,
     y: Pointer,
     totals: Pointer,
@@ -218,5 +243,5 @@ def fold_parts(
             others += ((tl.load(tops + results, used, LOW), tl.load(masses + results, used, 0.0), other_total),)
         for step in tl.static_range(FOLDED):
             top, mass, total = _fold(top, mass, total, *others[step])
-    result = _finish(top, tl.where(valid, mass, 1.0), total, sinks, heads)
+    result = _finish(top, tl.where(valid, mass, 1.0), total, sinks, heads, read_scale(keys, cache_scales, 1))
     tl.store(y + queries[:, None] * DIM + d, result, ((queries < count) & (place != WHOLE))[:, None] & (d < DIM))

@@ -1,7 +1,7 @@
 """The KV cache for the Triton kernels. They read the packet's array directly, so one graph serves every context."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 from weakref import WeakSet
 
@@ -16,13 +16,28 @@ from spd.stages.backends.transfers import uploaded
 from spd.stages.backends.triton.kernels.attention import LOG2_E, attend, fold_parts
 from spd.stages.backends.triton.kernels.attention_jobs import JOB_WORDS, NOWHERE, plan_jobs
 from spd.stages.backends.triton.kernels.card import Card, aligned, per_program
+from spd.stages.backends.triton.kernels.common import MOVES_AT, TABLES_AT, TAILS_AT
+from spd.stages.backends.triton.kernels.indexer import list_best, score_positions
 from spd.stages.backends.triton.kernels.writes import move_entries, rotate_and_store, rotations
 from spd.stages.mixers import AttentionSpec
-from spd.stages.packet import CacheSize, Ints, Packet, PacketBuilder
+from spd.stages.packet import (
+    COLUMNS,
+    HEADER,
+    HORIZON,
+    TAIL_LENGTH,
+    TAIL_START,
+    CacheSize,
+    Ints,
+    Packet,
+    PacketBuilder,
+)
 
 SPAN, PARTS = 256, (16, 32)  # attention_jobs.py explains spans and parts. A model uses one of these numbers of parts.
 PROGRAMS_PER_MULTIPROCESSOR = 4
-MOST_SPLIT_ROWS = 512  # This bounds the scratch memory. A packet's other rows run in whole jobs.
+# These bound the scratch memory. A packet's other rows run in whole jobs.
+MOST_SPLIT_ROWS, MOST_SPLIT_VALUES = 512, 1 << 22
+MOST_RANKS = 1 << 26  # The indexer takes as many rows at once as have this many positions in the longest context.
+INDEX_TILE, INDEX_STEP = 64, 1024
 # The cards on which the start-up check found that narrow and wide jobs round differently.
 WIDE_ONLY: WeakSet[Card] = WeakSet()
 
@@ -33,20 +48,25 @@ class Geometry(NamedTuple):
     This affects rounding, so it is derived from the model and the GPU, and never chosen by timing.
     """
 
-    padded: int  # the head size, rounded up to a power of two
-    narrow: int  # the queries of a small job: the heads that share a KV head, for each of its rows
+    padded: int  # a value's size, rounded up to a power of two
+    group: int  # the heads that a job serves, which share a KV head
+    narrow: int  # the queries of a small job: its heads, for each of its rows
     wide: int  # the queries of any other job
     tile: int  # the positions that are read in each step of the loop
     span: int
     parts: int
     stages: int
+    warps: int
 
     @classmethod
     def of(cls, spec: AttentionSpec, dtype: torch.dtype, card: Card) -> "Geometry":
-        padded = max(16, triton.next_power_of_2(spec.head_dim))
+        padded, group, warps = _padded(spec.value_dim), spec.heads // spec.kv_heads, 4
         # These are the largest tiles whose loop fits in registers, and that let two programs share a multiprocessor of
         # an A100, an H100 or a B200. The stages keep 32 KB of the cache in flight while a program waits for a tile.
-        if dtype.itemsize != 2:
+        if padded > 256 or spec.latent is not None:  # The sums of more queries would not fit.
+            wide, tile, stages, warps = 16, 16, 3 if dtype.itemsize == 2 else 1, 8 if padded > 256 else 4
+            group = max(size for size in range(1, 17) if group % size == 0)
+        elif dtype.itemsize != 2:
             wide, tile, stages = 16, 16, 3
         elif padded <= 128:
             wide, tile, stages = 64, 64, 3 if padded == 128 else 4
@@ -54,11 +74,15 @@ class Geometry(NamedTuple):
             wide, tile, stages = 32, 32, 3
         else:
             wide, tile, stages = 64, 16, 4
-        group = triton.next_power_of_2(spec.heads // spec.kv_heads)
+        least = triton.next_power_of_2(group)
         narrow = wide if card in WIDE_ONLY else 16
         # Decoding one request takes a program per part and KV head. Few KV heads need more parts to fill the GPU.
-        parts = max(PARTS) if spec.kv_heads < 8 else min(PARTS)
-        return cls(padded, max(narrow, group), max(wide, group), min(tile, SPAN), SPAN, parts, stages)
+        parts = max(PARTS) if spec.heads // group < 8 else min(PARTS)
+        return cls(padded, group, max(narrow, least), max(wide, least), min(tile, SPAN), SPAN, parts, stages, warps)
+
+
+def _padded(size: int) -> int:
+    return max(16, triton.next_power_of_2(size))
 
 
 class TritonCache(PagedCache):
@@ -68,10 +92,10 @@ class TritonCache(PagedCache):
         super().__init__(backend, layers, blocks)
         spec = self.spec
         self.card, self.geometry = card, Geometry.of(spec, backend.dtype, card)
-        self.group_rows = self.geometry.wide // (spec.heads // spec.kv_heads)
+        self.group_rows = self.geometry.wide // self.geometry.group
         # These two decide which rows are split (see `plan_jobs`), which changes no result.
-        self.busy_rows = self.group_rows * card.multiprocessors // spec.kv_heads
-        self.most_split_rows = MOST_SPLIT_ROWS
+        self.busy_rows = self.group_rows * card.multiprocessors // (spec.heads // self.geometry.group)
+        self.most_split_rows = min(MOST_SPLIT_ROWS, MOST_SPLIT_VALUES // (spec.heads * self.geometry.padded))
         self.keep_tables(1)  # The kernels take a pointer even if no packet uses it.
 
     def keep_tables(self, entries: int) -> None:
@@ -91,9 +115,14 @@ class TritonCache(PagedCache):
 
     def move_as_listed(self, data: Tensor) -> None:
         """Applies the moves and edits of a packet whose array is on the device."""
-        layers, _, slots, kv_heads, dim = self.entries.shape
+        layers, planes, slots, kv_heads, dim = self.entries.shape
         tensors, width = (self.entries, self.kept_on_device, data), kv_heads * dim
-        self.card.launch(move_entries, (2 * layers,), *tensors, slots, width, triton.next_power_of_2(width))
+        self.card.launch(move_entries, (planes * layers,), *tensors, slots, width, triton.next_power_of_2(width))
+
+    def entries_of(self, layer: AttentionLayer) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Returns a kernel's keys, values and cache scales."""
+        keys, values = self.layers[layer.index]
+        return keys, values if layer.spec.latent is None else None, layer.cache_scales
 
     def buckets(self, size: CacheSize) -> list[Bucket]:
         return PacketBucket.all(size, partial(TritonView, self))
@@ -105,55 +134,101 @@ class TritonCache(PagedCache):
 class TritonView(View):
     def __init__(self, cache: TritonCache, data: Tensor, rows: int) -> None:
         """`data` is the packet's array on the device. In a graph, `rows` includes the padding rows."""
-        self._cache, self._data = cache, data
-        card, geometry = cache.card, cache.geometry
+        self._cache, self._data, self._rows = cache, data, rows
         self._cos_sin = {}
         for rope, (frequencies, scale) in cache.ropes.items():
             pairs, padded = len(frequencies), triton.next_power_of_2(len(frequencies))
             self._cos_sin[rope] = cos_sin = data.new_empty(rows, 2, pairs, dtype=torch.float32)
             each = per_program(padded, 128)
-            card.launch(rotations, (triton.cdiv(rows, each),), data, frequencies, cos_sin, scale, pairs, padded, each)
+            arguments = data, frequencies, cos_sin, scale, pairs, padded, each
+            cache.card.launch(rotations, (triton.cdiv(rows, each),), *arguments)
+        self._sparse: tuple[Tensor, Jobs] | None = None  # the slots that were last chosen, and their jobs
 
-        self._split_rows = min(rows, cache.most_split_rows)
-        self._counters, self._places = data.new_zeros(2), data.new_empty(rows)
-        self._jobs = data.new_empty(rows + self._split_rows * (geometry.parts - 1), JOB_WORDS.value)
-        arguments = data, self._counters, self._jobs, self._places, self._split_rows, cache.busy_rows
-        fixed = cache.group_rows, triton.next_power_of_2(cache.group_rows), geometry.span, geometry.parts
-        card.launch(plan_jobs, (triton.cdiv(rows, cache.group_rows),), *arguments, *fixed)
+    @cached_property
+    def jobs(self) -> "Jobs":
+        return Jobs(self._cache, self._data, self._rows)
 
     def move(self) -> None:
         self._cache.move_as_listed(self._data)
 
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
-        spec, card, geometry = layer.spec, self._cache.card, self._cache.geometry
-        q = self._rotate_and_store(layer, aligned(qkv))
-        y, dim, parts = torch.empty_like(q), spec.head_dim, geometry.parts
-        tops = q.new_empty(self._split_rows, spec.heads, parts, dtype=torch.float32)
-        results = y, tops.new_empty(*tops.shape, dim), tops, torch.empty_like(tops)
+        return self.jobs.run(layer, self._rotate_and_store(layer, qkv))
 
-        programs = min(len(self._jobs) * spec.kv_heads, PROGRAMS_PER_MULTIPROCESSOR * card.multiprocessors)
-        plan = self._data, self._cache.kept_on_device, self._counters, self._jobs
-        tensors = *plan, q, *self._cache.layers[layer.index], layer.sinks, *results
-        scalars = spec.window or NOWHERE.value, dim**-0.5 * LOG2_E.value
-        shape = spec.heads, spec.kv_heads, dim, geometry.padded
-        tiles = geometry.narrow, geometry.wide, geometry.tile, geometry.span, parts
-        card.launch(attend, (programs,), *tensors, *scalars, *shape, *tiles, stages=geometry.stages)
+    def choose(self, layer: AttentionLayer, qk: Tensor, weights: Tensor, top: int, context: int) -> Tensor:
+        spec, card, packet = layer.spec, self._cache.card, (self._data, self._cache.kept_on_device)
+        tensors = self._rotate_and_store(layer, qk), aligned(weights), self._cache.layers[layer.index][0]
+        at_once = min(len(qk), max(1, MOST_RANKS // context))
+        ranks, chosen = self._data.new_empty(at_once, context), self._data.new_zeros(len(qk), top)
+        shape = spec.heads, _padded(spec.heads), spec.head_dim, _padded(spec.head_dim), INDEX_TILE
+        for first in range(0, len(qk), at_once):
+            rows = min(at_once, len(qk) - first)
+            grid = rows, triton.cdiv(PROGRAMS_PER_MULTIPROCESSOR * card.multiprocessors, rows)
+            card.launch(score_positions, grid, *packet, *tensors, ranks, first, context, top, *shape, stages=2)
+            card.launch(list_best, (rows,), *packet, ranks, chosen, first, context, top, INDEX_STEP, warps=8)
+        return chosen
 
-        count, each = len(q) * spec.heads, per_program(geometry.padded, 512)
-        arguments = self._data, self._places, layer.sinks, *results, count
-        fixed = spec.heads, dim, geometry.padded, each, geometry.span, parts
-        card.launch(fold_parts, (triton.cdiv(count, each),), *arguments, *fixed)
-        return y
+    def attend_chosen(self, layer: AttentionLayer, qk: Tensor, chosen: Tensor) -> Tensor:
+        if self._sparse is None or self._sparse[0] is not chosen:
+            self._sparse = chosen, Jobs(self._cache, self._with_tails(chosen), self._rows)
+        return self._sparse[1].run(layer, self._rotate_and_store(layer, qk))
+
+    def _with_tails(self, chosen: Tensor) -> Tensor:
+        """Returns the array of a packet in which each row sees nothing but a tail, which is its chosen slots."""
+        (count, top), tails = chosen.shape, HEADER + COLUMNS * len(chosen)
+        # The table lies among the header's zeros, so it names block 0.
+        data = torch.cat([self._data[:1], self._data.new_zeros(tails - 1), chosen.flatten()])
+        data[TABLES_AT.value].fill_(MOVES_AT.value)
+        data[TAILS_AT.value].fill_(tails)
+        rows, own = (each[HEADER:tails].view(count, COLUMNS) for each in (data, self._data))
+        rows[:, HORIZON] = own[:, HORIZON].clamp(max=top - 1)
+        rows[:, TAIL_LENGTH] = rows[:, HORIZON] + 1
+        rows[:, TAIL_START] = torch.arange(0, count * top, top, device=data.device)
+        return data
 
     def _rotate_and_store(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         """Applies RoPE, and writes k and v to the KV cache. Returns the rotated queries, [rows, heads x dim]."""
-        cache = self._cache
-        spec, padded = layer.spec, cache.geometry.padded
+        spec, padded = layer.spec, _padded(layer.spec.head_dim)
         q = qkv.new_empty(len(qkv), spec.queries)
         each = per_program(padded, 1024)
         gains = (layer.q_norm.weight, layer.k_norm.weight) if layer.q_norm and layer.k_norm else (None, None)
-        tensors = self._data, qkv, self._cos_sin[spec.rope], *gains, q, *cache.layers[layer.index]
-        fixed = spec.heads, spec.kv_heads, spec.head_dim, padded, len(spec.rope[0]), each
-        grid = (triton.cdiv(len(qkv) * (spec.heads + spec.kv_heads), each),)
-        cache.card.launch(rotate_and_store, grid, *tensors, layer.q_norm.eps if layer.q_norm else 0.0, *fixed)
+        tensors = self._data, aligned(qkv), self._cos_sin[spec.rope], *gains, q, *self._cache.entries_of(layer)
+        sizes = spec.heads, spec.kv_heads, spec.head_dim, spec.value_dim, padded, len(spec.rope[0])
+        eps, grid = layer.q_norm.eps if layer.q_norm else 0.0, triton.cdiv(len(q) * (spec.heads + spec.kv_heads), each)
+        self._cache.card.launch(rotate_and_store, (grid,), *tensors, eps, *sizes, *spec.query_growth, each)
         return q
+
+
+class Jobs:
+    """A packet's attention, cut into jobs once for all layers."""
+
+    def __init__(self, cache: TritonCache, data: Tensor, rows: int) -> None:
+        self._cache, self._data, geometry = cache, data, cache.geometry
+        self._split_rows = min(rows, cache.most_split_rows)
+        self._counters, self.places = data.new_zeros(2), data.new_empty(rows)
+        self._jobs = data.new_empty(rows + self._split_rows * (geometry.parts - 1), JOB_WORDS.value)
+        arguments = data, self._counters, self._jobs, self.places, self._split_rows, cache.busy_rows
+        fixed = cache.group_rows, triton.next_power_of_2(cache.group_rows), geometry.span, geometry.parts
+        cache.card.launch(plan_jobs, (triton.cdiv(rows, cache.group_rows),), *arguments, *fixed)
+
+    def run(self, layer: AttentionLayer, q: Tensor) -> Tensor:
+        spec, card, geometry = layer.spec, self._cache.card, self._cache.geometry
+        dim, parts, (keys, values, scales) = spec.value_dim, geometry.parts, self._cache.entries_of(layer)
+        y = q.new_empty(len(q), spec.heads * dim)
+        tops = q.new_empty(self._split_rows, spec.heads, parts, dtype=torch.float32)
+        results = y, tops.new_empty(*tops.shape, dim), tops, torch.empty_like(tops)
+
+        most = PROGRAMS_PER_MULTIPROCESSOR * card.multiprocessors
+        grid = (min(len(self._jobs) * spec.heads // geometry.group, most),)
+        plan = self._data, self._cache.kept_on_device, self._counters, self._jobs
+        tensors = *plan, q, keys, values, scales, layer.sinks, *results
+        scalars = spec.window or NOWHERE.value, spec.score_scale * spec.head_dim**-0.5 * LOG2_E.value
+        sizes = spec.heads, spec.kv_heads, geometry.group, spec.head_dim, dim
+        tiles = geometry.padded, _padded(spec.head_dim - dim), geometry.narrow, geometry.wide, geometry.tile
+        arguments = *tensors, *scalars, *sizes, *tiles, geometry.span, parts
+        card.launch(attend, grid, *arguments, warps=geometry.warps, stages=geometry.stages)
+
+        count, each = len(q) * spec.heads, per_program(geometry.padded, 512)
+        folded = self._data, self.places, keys, scales, layer.sinks, *results, count
+        fixed = spec.heads, dim, geometry.padded, each, geometry.span, parts
+        card.launch(fold_parts, (triton.cdiv(count, each),), *folded, *fixed)
+        return y

@@ -213,7 +213,7 @@ class TritonExperts(RoutedExperts):
 
         members, sizes = chosen.new_empty(spec.experts, count), chosen.new_empty(spec.experts)
         self.card.launch(group_by_expert, (spec.experts,), chosen, members, sizes, choices, count)
-        return shares, members, sizes
+        return shares if self.scales is None else shares * self.scales[chosen], members, sizes
 
     def linear(self, x: Tensor, stack: Stack[Tensor | Panels], members: Tensor, sizes: Tensor, gate: Gate) -> Tensor:
         experts, outputs, inputs = stack.weight.shape

@@ -25,7 +25,7 @@ def weight_arguments(weight: Tensor | Panels) -> tuple[tuple[Tensor | None, ...]
     """Returns a kernel's (weight, scales, factors), and its FORM."""
     if isinstance(weight, Tensor):
         return (weight, None, None), None
-    code, group, _, has_zeros = weight.packing
+    code, group, _, has_zeros, _ = weight.packing
     return (weight.codes, weight.scales, weight.factors), Form(code.bits, code.is_float, group, has_zeros)
 
 
@@ -42,7 +42,7 @@ def _fma(a: Block, b: Block, c: Block) -> Block:
 
 
 @triton.jit
-def _opaque(weights: Block) -> Block:
+def opaque(weights: Block) -> Block:
     """Returns 16-bit weights as they are. Each is a sum of one term, which costs nothing but hides where it came from.
 
     When the compiler sees codes being unpacked, it deals the inputs out to the tensor cores in another order, and not
@@ -159,5 +159,5 @@ def unpack(
         weights = (values.to(tl.float32) + minus_middle.to(tl.float32)) * _by_row(scale)
     else:
         shift = _by_row(_fma(scale, minus_middle, nothing)) if CENTRED else nothing
-        weights = _opaque(_fma(values, _by_row(scale), shift))
+        weights = opaque(_fma(values, _by_row(scale), shift))
     return tl.reshape(weights, (panels.shape[0] * 16, STEP))

@@ -76,7 +76,8 @@ class Panels:
         panel, h, g = places // PANEL, places // 8 % 2, places % 8
         half = torch.float16 if self.scales.dtype == torch.float32 else self.scales.dtype
         self.codes[panel, :, g, :, h] = _words(piece.codes.to(device), code, half)
-        scales, self.factors[rows] = _scales_and_factors(piece.scales.to(device), code, half)
+        scales, factors = _scales_and_factors(piece.scales.to(device), code, half)
+        self.factors[rows] = factors if piece.factors is None else factors * piece.factors.to(device)[:, 0]
         self.scales[panel, :, g, 0, h] = scales.to(self.scales.dtype)
         if piece.zeros is not None:
             negatives = (piece.zeros.to(device, torch.int16) << (8 - code.bits) | -0x8000).view(half)

@@ -16,6 +16,7 @@ from spd.stages.backends.triton.kernels.common import (
     await_inputs,
     column,
 )
+from spd.stages.backends.triton.kernels.fp8 import write_entries
 
 EDITS = tl.constexpr(512)  # the edits that a program applies at once
 
@@ -51,19 +52,24 @@ def rotate_and_store(
     q: Pointer,
     keys: Pointer,
     values: Pointer,
+    cache_scales: Pointer,
     eps: Scalar,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
     PADDED: tl.constexpr,
     PAIRS: tl.constexpr,
+    GROWTH: tl.constexpr,
+    PERIOD: tl.constexpr,
     VECTORS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """Applies any q and k norms and RoPE, writes the queries to `q`, and stores keys and values in the KV cache.
 
     A vector is one query or key head of one row. Its dimension j < PAIRS rotates with dimension j + PAIRS.
-    stages/backends/paged.py says what is stored in place of a number that is not finite.
+    stages/backends/paged.py says what is stored in place of a number that is not finite. Without `values`, a key's last
+    VALUE_DIM dimensions are its value.
     """
     await_inputs(EARLY)
     vectors, d = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)[:, None], tl.arange(0, PADDED)[None, :]
@@ -71,7 +77,7 @@ def rotate_and_store(
     valid = rows < tl.load(data)
     inside, rotates = valid & (d < DIM), d < 2 * PAIRS
     partners = tl.where(d < PAIRS, d + PAIRS, d - PAIRS)
-    source = qkv + (rows.to(tl.int64) * (HEADS + 2 * KV_HEADS) + heads) * DIM
+    source = qkv + (rows.to(tl.int64) * (HEADS + (1 if values is None else 2) * KV_HEADS) + heads) * DIM
     x = tl.load(source + d, inside, 0.0).to(tl.float32)
     other = tl.load(source + partners, valid & rotates, 0.0).to(tl.float32)
     if q_gain is not None:
@@ -82,17 +88,23 @@ def rotate_and_store(
     angles = cos_sin + rows * 2 * PAIRS + tl.where(d < PAIRS, d, partners)
     cos, sin = tl.load(angles, valid & rotates, 1.0), tl.load(angles + PAIRS, valid & rotates, 0.0)
     x = x * cos + tl.where(d < PAIRS, -other, other) * sin
+    if GROWTH != 0:
+        periods = column(data, rows, valid, POSITION) // PERIOD
+        x *= tl.where(heads < HEADS, 1 + GROWTH * tl.log(1 + periods.to(tl.float32)), 1.0)
 
     is_key = inside & (heads >= HEADS)
-    value = tl.load(source + KV_HEADS * DIM + d, is_key, 0.0).to(tl.float32)
-    rounded = x.to(q.dtype.element_ty).to(tl.float32)  # float16 may overflow only here
-    finite = (tl.abs(rounded) < INFINITY) & (tl.abs(value) < INFINITY)
-    x = tl.where(finite, x, float("nan"))
-
-    tl.store(q + (rows.to(tl.int64) * HEADS + heads) * DIM + d, x, inside & (heads < HEADS))
     places = (column(data, rows, valid, SLOT).to(tl.int64) * KV_HEADS + heads - HEADS) * DIM + d
-    tl.store(keys + places, x, is_key)
-    tl.store(values + places, tl.where(finite, value, 0.0), is_key)
+    finite = tl.abs(x.to(q.dtype.element_ty).to(tl.float32)) < INFINITY  # float16 may overflow only here
+    if values is None:
+        all_finite = tl.min(finite.to(tl.int32), 1)[:, None] > 0
+        x = tl.where(all_finite, x, tl.where(d < DIM - VALUE_DIM, float("nan"), 0.0))
+    else:
+        value = tl.load(source + KV_HEADS * DIM + d, is_key, 0.0).to(tl.float32)
+        finite &= tl.abs(value) < INFINITY
+        x = tl.where(finite, x, float("nan"))
+        write_entries(values + places, tl.where(finite, value, 0.0), is_key, cache_scales, 1)
+    write_entries(keys + places, x, is_key, cache_scales, 0)
+    tl.store(q + (rows.to(tl.int64) * HEADS + heads) * DIM + d, x, inside & (heads < HEADS))
 
 
 @triton.jit(do_not_specialize=["slots"])
