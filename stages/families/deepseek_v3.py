@@ -9,7 +9,8 @@ from spd.stages.families import with_sigmoid_experts
 from spd.stages.mixers import LatentSpec, Mixer
 from spd.stages.spec import ModelSpec
 
-MODEL_TYPES = ["deepseek_v3", "kimi_k2", "kimi_k25", "deepseek_v32", "glm_moe_dsa"]
+SPARSE_TYPES = ["deepseek_v32", "glm_moe_dsa"]
+MODEL_TYPES = ["deepseek_v3", "kimi_k2", "kimi_k25", *SPARSE_TYPES]
 DRAFTERS_KV_HEADS = 8
 
 
@@ -25,11 +26,11 @@ def describe(config: Any, spec: ModelSpec) -> ModelSpec:
         value_dim=config.v_head_dim,
         rope=spec.attention.rope,
         scale=magnitude**2 * config.qk_head_dim**-0.5,
-        interleaved=config.model_type != "deepseek_v3" or config.rope_interleave,
+        interleaved=config.model_type in SPARSE_TYPES or config.rope_interleave,
         bias=config.attention_bias,
     )
     layers: dict[int, Mixer] = dict.fromkeys(range(spec.num_layers), mixer)
-    if config.model_type != "deepseek_v3":
+    if config.model_type in SPARSE_TYPES:
         shared = replace(mixer, top=config.index_topk, index_interleaved=config.model_type == "glm_moe_dsa")
         full = replace(shared, index_heads=config.index_n_heads, index_dim=config.index_head_dim)
         kinds = getattr(config, "indexer_types", ["full"] * spec.num_layers)
