@@ -32,11 +32,6 @@ def rotary_from_config(config: Any, head_dim: int, layer_type: str = "full_atten
         size = int(head_dim * parameters.get("partial_rotary_factor", 1.0))
         exponents = torch.arange(0, size, 2, dtype=torch.float32) / size
         return Rotary((1.0 / parameters["rope_theta"] ** exponents).tolist(), 1.0, context)
-    if kind == "proportional":  # Pairs span the whole head, and all but the first few stand still.
-        exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
-        turning = 1.0 / parameters["rope_theta"] ** exponents / parameters.get("factor", 1.0)
-        turning[int(parameters.get("partial_rotary_factor", 1.0) * head_dim // 2) :] = 0
-        return Rotary(turning.tolist(), 1.0, context)
     if kind not in SCALED_TYPES:
         raise InputError(
             f"The RoPE scaling {kind!r} is not supported. Use a model with {', '.join(SCALED_TYPES)} or none."
@@ -49,7 +44,7 @@ def rotary_from_config(config: Any, head_dim: int, layer_type: str = "full_atten
     is_long = kind == "longrope" and wanted > original
     if kind == "longrope":
         context = context if is_long else original
-    elif kind != "llama3" and not by_type:
+    elif kind in ("linear", "yarn") and not by_type:
         # Linear and YaRN scaling are often added to a config without raising its max_position_embeddings.
         context = max(context, int(original * (parameters.get("factor") or 1)))
     return Rotary(frequencies.tolist(), float(scale), context, is_long)

@@ -61,4 +61,5 @@ def _by_kind(load: Loader, spec: DeltaSpec) -> list[Matrix]:
 
     qkvz, (*qkv, z) = dealt("in_proj_qkvz", spec.key_dim, spec.key_dim, *[group * spec.value_dim] * 2)
     ba, both = dealt("in_proj_ba", group, group)
-    return [qkvz.taken(torch.cat(qkv)), ba.taken(torch.cat(both)), qkvz.taken(z)]
+    qkv_map, z_map = qkvz.taken(torch.cat(qkv), z)
+    return [qkv_map, *ba.taken(torch.cat(both)), z_map]

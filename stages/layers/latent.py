@@ -48,7 +48,7 @@ class LatentAttention:
         name = "q_b_proj.weight" if spec.query_rank else "q_proj.weight"
         order = torch.arange(heads)[:, None] * (plain + rotary) + torch.cat([plain + pairs, torch.arange(plain)])
         queries = load.matrix(name, order.numel(), spec.query_rank or hidden)
-        self._queries = linear_of(backend, [queries.taken(order.flatten())])
+        self._queries = linear_of(backend, queries.taken(order.flatten()))
 
         up = replace(load, unpacks=True).matrix("kv_b_proj.weight", heads * (plain + spec.value_dim), spec.latent)
         keys, values = cast(Tensor, up.whole()).unflatten(0, (heads, -1)).split([plain, spec.value_dim], 1)
@@ -80,8 +80,8 @@ class Indexer:
         self._top, self._context = spec.top, load.spec.context
         order = _channels(dim, spec.rotary_dim, spec.index_interleaved)
         rows = (torch.arange(own.heads)[:, None] * dim + order).flatten()
-        self._queries = linear_of(backend, [load.matrix("wq_b.weight", len(rows), spec.query_rank).taken(rows)])
-        self._key = linear_of(backend, [load.matrix("wk.weight", dim, hidden).taken(order)])
+        self._queries = linear_of(backend, load.matrix("wq_b.weight", len(rows), spec.query_rank).taken(rows))
+        self._key = linear_of(backend, load.matrix("wk.weight", dim, hidden).taken(order))
         self._weights = replace(load, quantization=None).linear({"weights_proj": own.heads}, hidden)
         stored = (load.tensor(f"k_norm.{part}", dim)[order] for part in ("weight", "bias"))
         self._gain, self._bias = (each.to(backend.device, backend.precise_dtype) for each in stored)

@@ -24,6 +24,7 @@ from spd.stages.weights.packed import (
     join_nibbles,
     split_nibbles,
 )
+from spd.stages.weights.schemes import NVFP4_GROUP
 
 if TYPE_CHECKING:
     from spd.stages.loading.weights import Checkpoint
@@ -33,7 +34,7 @@ SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of a word's eight outputs lies
 MXFP4_GROUP = 32
 # Every e4m3 scale is exact in bfloat16, which the kernels read without a conversion.
-NVFP4 = Packing(Code.FP4, 16, torch.bfloat16, has_factors=True)
+NVFP4 = Packing(Code.FP4, NVFP4_GROUP, torch.bfloat16, has_factors=True)
 # Activations keep their precision, so the scales that would quantise them are not needed.
 ACTIVATION_SCALES = (
     "input_scale", "input_global_scale", "input_zero_point", "activation_scale", "input_scale_ub", "output_scale",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -42,13 +43,14 @@ class Matrix:
 
         return dealt(~second), dealt(second)
 
-    def taken(self, rows: Tensor) -> "Matrix":
-        """Returns the matrix of these rows, in this order. Reading it holds all of this one in memory."""
+    def taken(self, *choices: Tensor) -> "list[Matrix]":
+        """Returns a matrix for each choice of rows, in its order. They share one reading, which is held in memory."""
+        whole = cache(self.whole)
 
-        def pieces() -> Iterator[Weight]:
-            yield self.whole()[rows]
+        def of(rows: Tensor) -> Matrix:
+            return replace(self, outputs=len(rows), pieces=lambda: iter([whole()[rows]]))
 
-        return replace(self, outputs=len(rows), pieces=pieces)
+        return list(map(of, choices))
 
     def whole(self) -> Weight:
         pieces: list[Any] = list(self.pieces())

@@ -19,8 +19,9 @@ LEAST_SHARED = 0.9  # Rounding moves some scores across the threshold.
 def check_head_linear(checks: Checks, heads: int, outputs: int, inputs: int) -> None:
     weight = checks.random(heads, outputs, inputs, seed=0, scale=inputs**-0.5)
     x, ours = checks.random(37, heads, inputs, seed=1), TritonHeadLinear(weight, checks.card)
-    require_close(ours(x), torch.einsum("rhi,hoi->rho", x, weight), checks.dtype)
-    require_same(ours(x[-1:]), ours(x)[-1:], "alone than in a batch")
+    batch = ours(x)
+    require_close(batch, torch.einsum("rhi,hoi->rho", x, weight), checks.dtype)
+    require_same(ours(x[-1:]), batch[-1:], "alone than in a batch")
 
 
 def check_indexer(checks: Checks, layer: AttentionLayer) -> None:
