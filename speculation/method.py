@@ -47,6 +47,7 @@ class Needs:
 
     taps: Sequence[int] = ()  # The depths whose hidden states it reads, ascending. Depth j follows the first j layers.
     skips_prefixes: bool = False  # Whether it can do without the taps of a cached prefix. If not, that cache is off.
+    reads_streams: bool = False  # Whether its taps may be several hidden states side by side, as some models have.
     models: Sequence[ModelSpec] = ()  # The complete models that the driver loads besides the target.
     stored_parameters: int = 0  # Its weights, not counting those in `models`.
     cached_layers: int = 0  # How many of the target's layers would have as large a KV cache as those weights.

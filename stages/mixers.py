@@ -5,33 +5,40 @@ The engine asks only what `Mixer` declares. A kind's own fields are for its clas
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from math import ceil, prod, sqrt
 from typing import Any, ClassVar
 
-CHUNK = 16  # The Triton kernels store a recurrent state only at multiples of this many positions, and replay the rest.
+from spd.stages.parts import Part, RecordSpec, Rope
 
-# RoPE's float32 frequencies, one per rotated pair, and the factor on cos and sin
-Rope = tuple[tuple[float, ...], float]
+CHUNK = 16  # The Triton kernels store a recurrent state only at multiples of this many positions, and replay the rest.
+LOWEST_FLOOR = -5.0  # Below it, float32 could not hold a chunk's decay.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mixer(ABC):
+class Mixer(Part, ABC):
     is_recurrent: ClassVar[bool] = False  # whether it caches a state for each request, in place of entries for tokens
     last_map: ClassVar[str]  # the checkpoint's name for its output projection
 
-    kind: str = field(init=False)  # its class's name, for `from_json`
     window: int = 0  # A row reads only this many of the latest positions. 0 means all of them.
     fp8: bool = False  # whether what it caches for each token is rounded to e4m3
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "kind", type(self).__name__)
+    def with_fp8(self, fp8: bool) -> "Mixer":
+        records: dict[str, Any] = {name: replace(each, fp8=fp8) for name, each in self._own_records.items()}
+        return replace(self, fp8=fp8, **records)
 
-    @staticmethod
-    def from_json(raw: dict[str, Any]) -> "Mixer":
-        """Undoes `asdict`, after JSON has turned tuples into lists."""
-        fields = {name: _as_tuples(value) for name, value in raw.items() if name != "kind"}
-        return {kind.__name__: kind for kind in Mixer.__subclasses__()}[raw["kind"]](**fields)
+    @property
+    def records(self) -> list[RecordSpec]:
+        return [each for own in self._own_records.values() for each in (own, own.raw) if each]
+
+    @property
+    def _own_records(self) -> dict[str, RecordSpec]:
+        return {name: each for name, each in vars(self).items() if isinstance(each, RecordSpec)}
+
+    @property
+    def reach(self) -> int:
+        """Its widest window, or 0 if all that it caches is kept for the whole context."""
+        return max([self.window, *(each.window for each in self.records)])
 
     @property
     def cache_format(self) -> Hashable:
@@ -59,7 +66,13 @@ class Mixer(ABC):
 
     def token_bytes(self, itemsize: int) -> int:
         """Returns what it caches for each token, in a dtype of `itemsize` bytes."""
-        return 0
+        return sum(each.token_bytes(itemsize) for each in self.records)
+
+    def window_bytes(self, itemsize: int) -> int:
+        """Returns the part of `token_bytes` that is needed only within its `reach`."""
+        if self.window:
+            return self.token_bytes(itemsize)
+        return sum(each.token_bytes(itemsize) for each in self.records if each.window)
 
     def request_bytes(self, itemsize: int, lookahead: int) -> int:
         """Returns the most that it caches on any backend for a request with `lookahead` uncommitted positions."""
@@ -67,11 +80,12 @@ class Mixer(ABC):
 
     def branch_bytes(self, itemsize: int) -> int:
         """Returns the most that it caches on any backend for each spare slot, besides `token_bytes`."""
-        return 0
+        return sum(each.entry_bytes(itemsize) - each.token_bytes(itemsize) for each in self.records)
 
 
-def _as_tuples(value: Any) -> Any:
-    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
+def _scored(records: RecordSpec) -> int:
+    """The multiply-adds for each position, if every head scores every record."""
+    return records.heads * records.width // records.ratio
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +111,7 @@ class AttentionSpec(Mixer):
     joint_qk_norm: bool = False  # whether one norm spans all heads' queries, and one all keys
     value_norm: bool = False  # whether each head's value has a norm without weights
     values_from_keys: bool = False  # whether `k_proj` gives the values too, before their norm
+    indexer: RecordSpec | None = None  # With these keys, a row reads only the groups that rank best.
 
     @property
     def queries(self) -> int:
@@ -124,7 +139,7 @@ class AttentionSpec(Mixer):
     @property
     def is_plain(self) -> bool:
         """Whether the projections go to the backend as they are."""
-        return not (self.joint_qk_norm or self.value_norm)
+        return not (self.joint_qk_norm or self.value_norm or self.indexer)
 
     @property
     def cache_format(self) -> Hashable:
@@ -132,13 +147,14 @@ class AttentionSpec(Mixer):
 
     @property
     def products_per_position(self) -> int:
-        return self.heads * (self.head_dim + self.value_dim)
+        return _scored(self.indexer) if self.indexer else self.heads * (self.head_dim + self.value_dim)
 
     def parameters(self, hidden_size: int) -> int:
-        return ((2 + self.gated) * self.queries + (2 - self.values_from_keys) * self.keys) * hidden_size
+        indexer = (self.indexer.heads + 1) * self.indexer.width if self.indexer else 0
+        return ((2 + self.gated) * self.queries + (2 - self.values_from_keys) * self.keys + indexer) * hidden_size
 
     def token_bytes(self, itemsize: int) -> int:
-        return self.planes * self.keys * (1 if self.fp8 else itemsize)
+        return self.planes * self.keys * (1 if self.fp8 else itemsize) + super().token_bytes(itemsize)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,11 +172,10 @@ class LatentSpec(Mixer):
     scale: float  # on the scores
     interleaved: bool = True  # whether the checkpoint's RoPE pairs adjacent channels
     bias: bool = False
+    eps: float = 1e-6  # of the inner norms
 
-    top: int = 0  # A row reads only the positions that an indexer ranks among this many. 0 means all of them.
-    index_heads: int = 0  # With `top` and without these, it reads what the layer before it has read.
-    index_dim: int = 0
-    index_interleaved: bool = False
+    indexer: RecordSpec | None = None  # With these keys, a row reads only the groups that rank best.
+    shares_indexer: bool = False  # whether a row reads what it has read in the layer before
 
     @property
     def rotary_dim(self) -> int:
@@ -170,23 +185,24 @@ class LatentSpec(Mixer):
     def attention(self) -> AttentionSpec:
         """What the backend runs: one KV head, whose key is (rotary part, latent)."""
         dim = self.rotary_dim + self.latent
-        return self._keys_only(self.heads, dim, self.latent, self.scale * sqrt(dim))
-
-    @property
-    def indexer(self) -> AttentionSpec | None:
-        return self._keys_only(self.index_heads, self.index_dim, 0, 1.0) if self.index_heads else None
+        sizes: dict[str, Any] = {"heads": self.heads, "kv_heads": 1, "head_dim": dim, "latent": self.latent}
+        return AttentionSpec(**sizes, rope=self.rope, score_scale=self.scale * sqrt(dim), fp8=self.fp8)
 
     @property
     def needs_previous(self) -> bool:
-        return bool(self.top and not self.index_heads)
+        return self.shares_indexer
 
     @property
     def products_per_position(self) -> int:
-        return self.index_heads * self.index_dim if self.top else self.attention.products_per_position
+        if self.indexer:
+            return _scored(self.indexer)
+        return 0 if self.shares_indexer else self.attention.products_per_position
 
     def parameters(self, hidden_size: int) -> int:
-        queries = self.heads * (self.plain_dim + self.rotary_dim) + self.index_heads * self.index_dim
-        down = self.query_rank + self.latent + self.rotary_dim + self.index_dim + self.index_heads
+        queries = self.heads * (self.plain_dim + self.rotary_dim)
+        down = self.query_rank + self.latent + self.rotary_dim
+        if keys := self.indexer:
+            queries, down = queries + keys.heads * keys.width, down + (keys.raw or keys).width + keys.heads
         outer = (down + self.heads * self.value_dim) * hidden_size
         return outer + queries * (self.query_rank or hidden_size) + self.plain_parameters
 
@@ -195,12 +211,60 @@ class LatentSpec(Mixer):
         return self.heads * (self.plain_dim + self.value_dim) * self.latent
 
     def token_bytes(self, itemsize: int) -> int:
-        return sum(each.token_bytes(itemsize) for each in (self.attention, self.indexer) if each)
+        return self.attention.token_bytes(itemsize) + super().token_bytes(itemsize)
 
-    def _keys_only(self, heads: int, dim: int, latent: int, scale: float) -> AttentionSpec:
-        return AttentionSpec(
-            heads=heads, kv_heads=1, head_dim=dim, rope=self.rope, latent=latent, score_scale=scale, fp8=self.fp8
-        )
+
+@dataclass(frozen=True, kw_only=True)
+class CompressedSpec(Mixer):
+    """DeepSeek-V4's attention, over a window and over pooled groups. `layers/compressed.py` explains it."""
+
+    last_map = "self_attn.o_b_proj"
+
+    query_rank: int
+    output_groups: int
+    output_rank: int
+    latest: RecordSpec
+    pooled: RecordSpec | None = None
+    indexer: RecordSpec | None = None
+
+    @property
+    def queries(self) -> int:
+        return self.latest.heads * self.latest.width
+
+    @property
+    def products_per_position(self) -> int:
+        return _scored(self.indexer) if self.indexer else 2 * _scored(self.pooled) if self.pooled else 0
+
+    def parameters(self, hidden_size: int) -> int:
+        keys, records = self.indexer, (each.raw or each for each in self._own_records.values())
+        queries = self.queries + (keys.heads * keys.width if keys else 0)
+        outer = self.query_rank + sum(each.width for each in records) + self.output_groups * self.output_rank
+        return (outer + (keys.heads if keys else 0)) * hidden_size + queries * self.query_rank + self.plain_parameters
+
+    @property
+    def plain_parameters(self) -> int:
+        return self.queries * self.output_rank
+
+
+@dataclass(frozen=True, kw_only=True)
+class NgramSpec(Mixer):
+    """Embeddings of hashed n-grams, which join the streams in front of a layer. `layers/ngrams.py` explains them."""
+
+    multipliers: tuple[int, ...]  # for the row's token, and for each earlier one
+    sizes: tuple[int, ...]  # each hash's part of the table; those of the bigrams come first
+    table_rows: int
+    shards: int  # into how many tensors a checkpoint may cut the table
+    width: int  # of all hashes' embeddings together
+    separator: int  # the token that no n-gram reaches past
+    history: RecordSpec  # the convolution's inputs
+    kernel: int
+
+    @property
+    def table_parameters(self) -> int:
+        return self.table_rows * self.width // len(self.sizes)
+
+    def parameters(self, hidden_size: int) -> int:
+        return self.width * (self.history.width + hidden_size)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -215,6 +279,13 @@ class DeltaSpec(Mixer):
     key_dim: int
     value_dim: int
     kernel: int  # the length of the convolution
+    decay_floor: float = 0.0  # With a number, each key channel has its own decay, whose log stays above this.
+    sigmoid_gate: bool = False  # whether the output's gate is a sigmoid, in place of a SiLU
+
+    @property
+    def decays(self) -> int:
+        """How many each head has."""
+        return self.key_dim if self.decay_floor else 1
 
     @property
     def channels(self) -> int:
@@ -224,7 +295,7 @@ class DeltaSpec(Mixer):
     @property
     def raw_width(self) -> int:
         """The width of a row in the ring: (q k v, b, a) before the convolution."""
-        return self.channels + 2 * self.value_heads
+        return self.channels + self.value_heads * (1 + self.decays)
 
     def ring_size(self, lookahead: int) -> int:
         """Returns the ring's length: the unsettled positions, plus the earlier ones that the convolution reads."""
@@ -247,3 +318,14 @@ class DeltaSpec(Mixer):
 
     def branch_bytes(self, itemsize: int) -> int:
         return max((self.raw_width + self.step_ring_shape(1)[1]) * itemsize, self.raw_width * 4)
+
+
+@dataclass(frozen=True, kw_only=True)
+class KimiDeltaSpec(DeltaSpec):
+    """Kimi's delta net, whose decays and output gate come through maps of low rank."""
+
+    last_map = "self_attn.o_proj"
+
+    def parameters(self, hidden_size: int) -> int:
+        values = self.value_heads * self.value_dim
+        return (self.channels + self.value_heads + 2 * self.key_dim + values) * hidden_size + 2 * self.key_dim * values

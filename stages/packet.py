@@ -140,6 +140,18 @@ class Packet:
     def tails(self) -> Ints:
         return self.data[self._tails_start :]
 
+    def slots_at(self, rows: Ints, positions: Ints, kept: Ints, block_size: int) -> Ints:
+        """Returns the slots in which some of its `rows` see `positions`, [rows, count]. Past a horizon, any slot.
+
+        `kept` is the stage's kept tables.
+        """
+        tables, (blocks, offsets) = kept if self.uses_kept_tables else self.tables, np.divmod(positions, block_size)
+        slots = tables.take(rows[:, TABLE_START, None] + blocks, mode="clip") * block_size + offsets
+        if not len(self.tails):
+            return slots
+        steps = positions - (rows[:, HORIZON] + 1 - rows[:, TAIL_LENGTH])[:, None]
+        return np.where(steps < 0, slots, self.tails.take(rows[:, TAIL_START, None] + steps, mode="clip"))
+
 
 class SentTables:
     """The sender's record of the tables that a stage keeps, which lie in the order of their sequences' states.

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from spd.stages.errors import InputError
-from spd.stages.mixers import AttentionSpec, Rope
+from spd.stages.mixers import AttentionSpec
+from spd.stages.parts import RecordSpec, Rope
 
 SCALED_TYPES = ("linear", "llama3", "yarn", "longrope", "proportional")
 
@@ -18,6 +19,10 @@ class Rotary(NamedTuple):
     context: int  # the length that the scaling allows
     is_long: bool = False
 
+    @property
+    def rope(self) -> Rope:
+        return tuple(self.frequencies), self.scale
+
 
 def rotary_from_config(config: Any, head_dim: int, layer_type: str = "full_attention", wanted: int = 0) -> Rotary:
     """`wanted` is the context that the user asks for, if any. Only LongRoPE depends on it.
@@ -25,6 +30,8 @@ def rotary_from_config(config: Any, head_dim: int, layer_type: str = "full_atten
     transformers changes to LongRoPE's long factors in the middle of a text, which outdates its KV cache. Here a run has
     one set of factors: the short ones, unless `wanted` is beyond their range.
     """
+    if not getattr(config, "rope_parameters", None):
+        return Rotary([], 1.0, config.max_position_embeddings)
     by_type = {"layer_type": layer_type} if layer_type in config.rope_parameters else {}
     parameters = config.rope_parameters[layer_type] if by_type else config.rope_parameters
     kind, context = parameters.get("rope_type", "default"), config.max_position_embeddings
@@ -50,7 +57,7 @@ def rotary_from_config(config: Any, head_dim: int, layer_type: str = "full_atten
     return Rotary(frequencies.tolist(), float(scale), context, is_long)
 
 
-def ropes_on(device: torch.device, specs: Iterable[AttentionSpec]) -> dict[Rope, tuple[Tensor, float]]:
+def ropes_on(device: torch.device, specs: Iterable[AttentionSpec | RecordSpec]) -> dict[Rope, tuple[Tensor, float]]:
     """Returns each RoPE that these layers have, with its frequencies on the device."""
     ropes = dict.fromkeys(spec.rope for spec in specs)
     return {rope: (torch.tensor(rope[0], dtype=torch.float32, device=device), rope[1]) for rope in ropes}

@@ -1,13 +1,16 @@
 """What the engine knows about a model's architecture."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
 from typing import Any
 
-from spd.stages.mixers import AttentionSpec, DeltaSpec, Mixer
+from spd.stages.mixers import AttentionSpec, DeltaSpec, Mixer, NgramSpec
+from spd.stages.parts import Part, StreamSpec
 
 CLAMP_LIMIT, CLAMP_SLOPE = 7.0, 1.702
+SILU_LIMIT = 10.0
 
 
 class Gate(IntEnum):
@@ -17,6 +20,7 @@ class Gate(IntEnum):
     SILU = 1  # silu(gate) x up
     GELU = 2  # the same with GELU's tanh form
     CLAMPED = 3  # gate x sigmoid(CLAMP_SLOPE x gate) x (up + 1), with gate and |up| at most CLAMP_LIMIT
+    LIMITED = 4  # silu(gate) x up, with gate and |up| at most SILU_LIMIT
 
 
 @dataclass
@@ -70,6 +74,8 @@ class ModelSpec:
     delta_by_head: bool = False  # whether the checkpoint has in_proj_qkvz and in_proj_ba, whose rows go by key head
 
     own_mixers: dict[int, Mixer] = field(default_factory=dict)  # by layer
+    streams: StreamSpec | None = None  # if the layers pass on several hidden states
+    ngrams: dict[int, NgramSpec] = field(default_factory=dict)  # by layer
 
     fp8_cache: bool = False  # from `cache.dtype`. Only the model's own layers have it, and no drafter's.
 
@@ -89,6 +95,8 @@ class ModelSpec:
 
     # With sigmoid routing, a stored bias helps to choose, and only the best groups of experts may be chosen from.
     sigmoid_routing: bool = False
+    softplus_scores: bool = False  # whether the root of a softplus takes the sigmoid's place
+    hashed_layers: list[int] = field(default_factory=list)  # the layers in which a table gives each token's experts
     expert_groups: int = 1
     active_groups: int = 1
     expert_scale: float = 1.0
@@ -106,8 +114,14 @@ class ModelSpec:
 
     @classmethod
     def from_json(cls, raw: dict[str, Any]) -> "ModelSpec":
-        own = {int(layer): Mixer.from_json(mixer) for layer, mixer in raw["own_mixers"].items()}
-        return replace(cls(**raw), gate=Gate(raw["gate"]), own_mixers=own)
+        own, ngrams = ({int(i): Part.from_json(x) for i, x in raw[name].items()} for name in ("own_mixers", "ngrams"))
+        streams = Part.from_json(raw["streams"])
+        return replace(cls(**raw), gate=Gate(raw["gate"]), own_mixers=own, streams=streams, ngrams=ngrams)
+
+    @property
+    def width(self) -> int:
+        """The size of what a layer passes on for a row: its hidden state, or all of its streams."""
+        return self.hidden_size * (self.streams.count if self.streams else 1)
 
     @cached_property
     def attention(self) -> AttentionSpec:
@@ -141,7 +155,11 @@ class ModelSpec:
         )
         others = dict.fromkeys(self.window_layers, windowed) | dict.fromkeys(self.delta_layers, delta) | self.own_mixers
         mixers = [others.get(layer, self.attention) for layer in range(self.num_layers)]
-        return [replace(each, fp8=True) if self.fp8_cache and not each.is_recurrent else each for each in mixers]
+        return [each.with_fp8(True) if self.fp8_cache and not each.is_recurrent else each for each in mixers]
+
+    def mixers_in(self, layers: Iterable[int]) -> list[Mixer]:
+        """Returns all that has a cache in these layers, which includes their n-grams."""
+        return [each for layer in layers for each in (self.mixers[layer], self.ngrams.get(layer)) if each]
 
     @cached_property
     def is_recurrent(self) -> bool:
@@ -151,7 +169,7 @@ class ModelSpec:
     @property
     def has_plain_attention(self) -> bool:
         """Whether every layer has an attention that the trainers of drafters can model."""
-        return all(isinstance(mixer, AttentionSpec) and mixer.is_plain for mixer in self.mixers)
+        return not self.streams and all(isinstance(mixer, AttentionSpec) and mixer.is_plain for mixer in self.mixers)
 
     @property
     def joined_layers(self) -> set[int]:
@@ -160,7 +178,7 @@ class ModelSpec:
 
     @property
     def widest_window(self) -> int:
-        return max(mixer.window for mixer in self.mixers)
+        return max(mixer.reach for mixer in self.mixers_in(range(self.num_layers)))
 
     @property
     def embedding_parameters(self) -> int:
@@ -198,6 +216,10 @@ class ModelSpec:
             return (embedding or lm_head) * self.lm_head_bytes(itemsize)
         return embedding * self.embedding_parameters * itemsize + lm_head * self.lm_head_bytes(itemsize)
 
+    def host_bytes(self, layers: Iterable[int], itemsize: int) -> int:
+        """The most that these layers' n-gram tables take. They stay in host memory."""
+        return itemsize * sum(self.ngrams[layer].table_parameters for layer in layers if layer in self.ngrams)
+
     def _parts(self, layer: int, active: bool) -> list[int]:
         """The parameters of a layer's mixer, its MLP or routed experts, its shared expert, and what is never packed."""
         if layer in self.expert_layers:
@@ -206,5 +228,6 @@ class ModelSpec:
         else:
             widths = [3 * self.intermediate_size, 0, 0]
         mixer, (mlp, shared, router) = self.mixers[layer], (width * self.hidden_size for width in widths)
+        others = [each.parameters(self.hidden_size) for each in (self.streams, self.ngrams.get(layer)) if each]
         plain = mixer.plain_parameters
-        return [mixer.parameters(self.hidden_size) - plain, mlp, shared, router + plain]
+        return [mixer.parameters(self.hidden_size) - plain, mlp, shared, router + plain + sum(others)]

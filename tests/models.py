@@ -34,6 +34,8 @@ ALTERNATING = {
     "use_sliding_window": True,
     "sliding_window": 20,
 }
+VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+VISION |= {"projection_intermediate_size": 16}
 BOS, EOS = 256, 257
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
@@ -49,6 +51,10 @@ def randomise(model, seed):
             noise = torch.randn(weight.shape, generator=generator)
             if "A_log" in name:
                 weight.copy_(noise - 2)  # slow decay: the recurrent state must be remembered
+            elif "forget_gate.dt_bias" in name:
+                weight.copy_(20 * noise - 20)  # from no decay to the fastest
+            elif name.endswith(("hc.base", "hc.scale", "hc_base", "hc_scale")):
+                weight.copy_(noise)
             elif weight.dim() == 1:
                 weight += 0.2 * noise
             else:
@@ -59,12 +65,23 @@ def randomise(model, seed):
                 bias.copy_(0.2 * torch.randn(bias.shape, generator=generator))
             elif "layer_scalar" in name:
                 bias.uniform_(0.5, 1.5, generator=generator)
+            elif "tid2eid" in name:  # Some tokens name an expert twice.
+                bias.random_(model.config.n_routed_experts, generator=generator)
     return model
 
 
+def auto_class(config):
+    """transformers has GLM-5.3-Flash only with its vision tower."""
+    is_text = config.model_type != "glm5_next"
+    return transformers.AutoModelForCausalLM if is_text else transformers.AutoModelForImageTextToText
+
+
 def save_model(folder, model_type="llama", seed=0, save=None, **changes):
-    config = transformers.AutoConfig.for_model(model_type, **SHAPE | changes)
-    randomise(transformers.AutoModelForCausalLM.from_config(config), seed).save_pretrained(folder, **save or {})
+    settings = (
+        {"text_config": SHAPE | changes, "vision_config": VISION} if model_type == "glm5_next" else SHAPE | changes
+    )
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    randomise(auto_class(config).from_config(config), seed).save_pretrained(folder, **save or {})
     return str(folder)
 
 
@@ -92,7 +109,8 @@ def save_tokenizer(folder):
 
 @cache
 def reference(folder, dtype=torch.float64):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
+    config = transformers.AutoConfig.from_pretrained(folder)
+    return auto_class(config).from_pretrained(folder, dtype=dtype, experts_implementation="eager")
 
 
 @torch.no_grad()

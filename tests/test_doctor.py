@@ -12,7 +12,6 @@ from spd.engine.bench.shapes import SHAPES
 from spd.engine.planning.needs import rank_needs
 from spd.engine.planning.plan import make_plan
 from spd.engine.tasks.doctor import doctor
-from spd.stages.errors import InputError
 from tests.conftest import SHARED
 from tests.test_quantised import NAMES, SAMPLES
 
@@ -87,26 +86,21 @@ def test_a_prefill_chunk_grows_with_the_share_of_experts_that_a_row_leaves_idle(
 
 
 PUBLISHED = sorted(path.stem for path in SHARED.glob("published/configs/*.json") if "hf_quant" not in path.name)
-REFUSED = {
-    "DeepSeek-V4": "model_type 'deepseek_v4'",
-}
 
 
 @pytest.mark.parametrize("name", PUBLISHED or ["absent"])
-def test_a_published_config_is_planned_or_refused_by_name(ask, shared, tmp_path, name):
+def test_a_published_config_is_planned(ask, shared, tmp_path, name):
     folder = shared / "published/configs"
     for path in folder.glob(f"{name}.hf_quant_config.json"):
         shutil.copy(path, tmp_path / "hf_quant_config.json")
     config = json.loads((folder / f"{name}.json").read_text())
-    if named := next((named for pattern, named in REFUSED.items() if re.search(pattern, name)), None):
-        with pytest.raises(InputError, match=named):
-            ask(config, 1000)
-    else:
-        code, shown = ask(config, 2000, speculation=SpeculationConfig("none" if name == "DeepSeek-V3" else "auto"))
-        assert code == 0 and ("quantised" in shown) == bool(
-            re.search("FP[48]|W4A16|gpt-oss|DeepSeek|Kimi|MiniMax", name)
-        )
-        if gigabytes := {"Llama-3.1-70B-Instruct-FP8": 72.7, "DeepSeek-V3": 694.5}.get(name):
-            assert float(re.search(r"(\d+\.\d\d) GB", shown)[1]) == pytest.approx(gigabytes, rel=0.002)
-        if name == "DeepSeek-V3":  # 61 layers of 576 values in bfloat16
-            assert f"{61 * 576 * 2 / 1000:.1f} MB" in shown
+    code, shown = ask(config, 2000, speculation=SpeculationConfig("none" if name == "DeepSeek-V3" else "auto"))
+    assert code == 0 and ("quantised" in shown) == bool(re.search("FP[48]|W4A16|gpt-oss|DeepSeek|Kimi|MiniMax", name))
+    if gigabytes := {"Llama-3.1-70B-Instruct-FP8": 72.7, "DeepSeek-V3": 694.5}.get(name):
+        assert float(re.search(r"(\d+\.\d\d) GB", shown)[1]) == pytest.approx(gigabytes, rel=0.002)
+    if name == "DeepSeek-V3":  # 61 layers of 576 values in bfloat16
+        assert f"{61 * 576 * 2 / 1000:.1f} MB" in shown
+    if (
+        name == "DeepSeek-V4-Flash"
+    ):  # In 21 layers 640 values for 4 tokens, in 20 layers 512 for 16, and the MTP layer's
+        assert f"window of 128, 1k tokens take {(21 * 160 + 20 * 32 + 1024) * 2 / 1000:.1f} MB" in shown

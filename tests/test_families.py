@@ -46,6 +46,28 @@ LATENT = {key: value for key, value in GLM.items() if key != "use_qk_norm"} | {
 }
 # With few heads, many scores would be exactly 0, and transformers breaks a tie either way.
 SPARSE = LATENT | {"index_topk": 6, "index_head_dim": 16, "index_n_heads": 24}
+DEEPSEEK_V4 = {
+    "layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"],
+    "mlp_layer_types": ["hash_moe", "moe", "hash_moe"],
+    "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 6},
+    "num_key_value_heads": 1, "head_dim": 24, "qk_rope_head_dim": 8, "q_lora_rank": 32, "sliding_window": 5,
+    "o_groups": 2, "o_lora_rank": 16, "index_topk": 3, "index_head_dim": 16, "index_n_heads": 24,
+    "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "intermediate_size": 32,
+}  # fmt: skip
+GLM_5_NEXT = {
+    "layer_types": ["linear_attention", "deepseek_sparse_attention", "linear_attention"],
+    "mlp_layer_types": ["dense", "sparse", "sparse"],
+    "num_key_value_heads": 4, "q_lora_rank": 24, "kv_lora_rank": 16, "qk_nope_head_dim": 8, "v_head_dim": 12,
+    "index_topk": 12, "index_kpool": 4, "index_head_dim": 16, "index_n_heads": 24,
+    "linear_head_dim": 16, "linear_num_heads": 3, "hc_mult": 3,
+    "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24,
+}  # fmt: skip
+QWEN_4 = models.HYBRID | models.EXPERTS | {
+    "shared_expert_intermediate_size": 16, "output_gate_type": "sigmoid", "hc_lowrank": 8, "partial_rotary_factor": 0.5,
+    "indexer_n_heads": 24, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 12,
+    "indexer_compress_ratio": 4, "ple_layer_ids": [2, 4], "ple_embed_dim": 24, "heads_per_ngram": 3,
+    "ngram_vocab_size_base": 50, "split_ngram_parts": 4, "eos_token_id": 7,
+}  # fmt: skip
 GEMMA_4 = {
     "layer_types": ["sliding_attention", "full_attention", "full_attention"],
     "sliding_window": 8,
@@ -93,6 +115,9 @@ FAMILIES = {
     "minimax_m2": ("minimax_m2", {"num_local_experts": 4, "num_experts_per_tok": 2, "rotary_dim": 4}),
     "qwen3_next": ("qwen3_next", models.HYBRID | models.EXPERTS | {"shared_expert_intermediate_size": 16}),
     "ministral3": ("ministral3", {"rope_parameters": GROWING}),
+    "deepseek_v4": ("deepseek_v4", DEEPSEEK_V4),
+    "glm5_next": ("glm5_next", GLM_5_NEXT),
+    "qwen4_exp": ("qwen4_exp_text", QWEN_4),
 }
 
 

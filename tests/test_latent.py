@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from spd.stages.backends.interface import AttentionLayer
+from spd.stages.backends.interface import AttentionLayer, Chosen
 from spd.stages.backends.native.backend import NativeBackend
 from spd.stages.backends.torch.backend import TorchBackend
 from spd.stages.backends.triton.checks.attention import check_attention
 from spd.stages.backends.triton.checks.base import Checks
-from spd.stages.backends.triton.checks.latent import check_head_linear, check_indexer
+from spd.stages.backends.triton.checks.head_linear import check_head_linear
 from spd.stages.backends.triton.kernels import cache as triton_cache
 from spd.stages.mixers import AttentionSpec
 from spd.stages.packet import PacketBuilder
@@ -20,10 +20,10 @@ from tests.kernels import BF16, FP16, FP32, UncheckedBackend
 
 ROPE = (0.5, 0.1, 0.02, 0.004), 1.0
 LATENT = AttentionSpec(heads=20, kv_heads=1, head_dim=48, latent=40, rope=ROPE, score_scale=1.3)
-INDEXER = AttentionSpec(heads=3, kv_heads=1, head_dim=16, latent=0, rope=ROPE)
 SPECS = {
     "latent": LATENT,
     "latent in FP8": replace(LATENT, fp8=True),
+    "latent without RoPE": replace(LATENT, head_dim=40, rope=((), 1.0)),
     "FP8": AttentionSpec(heads=4, kv_heads=2, head_dim=24, rope=ROPE, fp8=True),
     "large heads": AttentionSpec(heads=2, kv_heads=1, head_dim=512, rope=ROPE, query_growth=(0.5, 16)),
 }
@@ -35,7 +35,7 @@ REFERENCE = TorchBackend(torch.device("cpu"), torch.float64)
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
     """Short inputs then reach every path."""
-    for name, value in {"SPAN": 32, "PARTS": (2,), "INDEX_STEP": 32, "INDEX_TILE": 16, "MOST_RANKS": 2000}.items():
+    for name, value in {"SPAN": 32, "PARTS": (2,)}.items():
         monkeypatch.setattr(triton_cache, name, value)
 
 
@@ -106,34 +106,22 @@ def test_a_value_that_is_not_finite_spoils_only_the_rows_that_see_it(backend, na
     assert torch.equal(ours[:4], clean[:4]) and ours[4:].isnan().any(1).all()
 
 
-def sparse(backend, top, *packets):
-    indexer, layer = AttentionLayer(1, INDEXER), AttentionLayer(0, LATENT)
-    keys, cache, results = backend.cache([indexer], 7), backend.cache([layer], 7), []
-    for each in packets:
-        qk, weights, qkv = (on(backend, inputs(x, x)[-each.size :]) for x in (INDEXER.qkv_width, 3, LATENT.qkv_width))
-        chosen = keys.view(each).choose(indexer, qk, weights, top, LENGTH)
-        results.append((chosen.cpu(), cache.view(each).attend_chosen(layer, qkv, chosen).cpu()))
-    return results
+@pytest.mark.parametrize("name", ["latent", "latent without RoPE", "FP8"])
+def test_chosen_slots_are_read_as_if_nothing_else_were_there(backend, name):
+    """The slots are a row's first positions, whose number does not follow from its own."""
+    spec, qkv = SPECS[name], inputs(SPECS[name].qkv_width)
+    counts = torch.tensor([1 + position * 7 % (position + 1) // 2 + position // 3 for position in range(LENGTH)])
 
+    def run(backend, rows, spoiled=0):
+        layer, slots = AttentionLayer(0, spec), torch.tensor(HOMES).repeat(LENGTH, 1)
+        chosen = Chosen(*(x[:rows].to(backend.device, torch.int32) for x in (slots, counts)))
+        x = qkv[:rows].index_fill(0, torch.tensor([spoiled]), torch.inf) if spoiled else qkv[:rows]
+        return backend.cache([layer], 7).view(packet(range(rows))).attend_chosen(layer, on(backend, x), chosen).cpu()
 
-@pytest.mark.parametrize("top", [1, 7, 40])
-def test_the_choice_of_keys_depends_on_neither_the_batch_nor_the_tree(backend, top):
-    """With three heads, an eighth of the scores are 0, so ties are common."""
-    whole = packet(range(LENGTH))
-    (chosen, chunk), (in_tree, tree) = sparse(backend, top, whole, packet(range(LENGTH - 5, LENGTH), TAIL))
-    ((right, expected),) = sparse(REFERENCE, top, whole)
-    assert torch.equal(chosen.tril(), right.tril())
-    at_home = dict(zip(TAIL, HOMES[-3:], strict=True))
-    assert [[at_home.get(slot, slot) for slot in row] for row in in_tree.tolist()] == chosen[-5:].tolist()
-    torch.testing.assert_close(chunk.double(), expected, atol=1e-4, rtol=0)
-    torch.testing.assert_close(tree, chunk[-5:], atol=1e-5 * (type(backend) is TorchBackend), rtol=0)
-
-
-def test_the_earlier_position_wins_a_tie(backend):
-    layer = AttentionLayer(0, INDEXER)
-    view = backend.cache([layer], 7).view(packet(range(LENGTH)))
-    chosen = view.choose(layer, on(backend, inputs(INDEXER.qkv_width)), on(backend, inputs(3) * 0), 37, LENGTH)
-    assert chosen[-1].tolist() == HOMES[:37]
+    ours = run(backend, LENGTH)
+    torch.testing.assert_close(ours.double(), run(REFERENCE, LENGTH), atol=1e-4, rtol=0)
+    torch.testing.assert_close(run(backend, 9), ours[:9], atol=1e-5 * (type(backend) is TorchBackend), rtol=0)
+    assert torch.equal(run(backend, LENGTH, 20).isnan().any(1), (counts > 20) | (torch.arange(LENGTH) == 20))
 
 
 @pytest.mark.parametrize("name", ["latent", "FP8"])
@@ -150,6 +138,5 @@ def test_a_move_takes_an_entry_home(backend, name):
 def test_the_start_up_checks_pass(card, dtype):
     checks, scales = Checks(card, dtype), torch.ones(2, device=card.device)
     check_attention(checks, AttentionLayer(0, replace(LATENT, heads=4, fp8=dtype == BF16), cache_scales=scales))
-    check_indexer(checks, AttentionLayer(0, replace(INDEXER, heads=24)))
     check_head_linear(checks, 3, 72, 40)
     assert card not in triton_cache.WIDE_ONLY

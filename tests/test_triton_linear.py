@@ -113,7 +113,7 @@ def test_every_packed_tile_sums_in_one_order(card, inputs, sliced):
 
 @pytest.mark.parametrize("dtype", [BF16, FP32])
 def test_the_norms_start_up_check_passes(card, dtype):
-    assert Checks(card, dtype).norm(56, FP32) is None
+    assert Checks(card, dtype).norm([56], FP32) is Checks(card, dtype).norm([3, 56], FP32) is None
 
 
 GROUPED = {"sigmoid_routing": True, "expert_groups": 3, "active_groups": 2, "expert_scale": 2.5}

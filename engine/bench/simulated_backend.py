@@ -13,6 +13,7 @@ from spd.stages.backends.interface import (
     Backend,
     Bucket,
     Cache,
+    Chosen,
     DeltaLayer,
     ExpertWeights,
     Linear,
@@ -21,10 +22,12 @@ from spd.stages.backends.interface import (
     RoutedExperts,
     View,
 )
+from spd.stages.backends.records import Records, RecordView
 from spd.stages.backends.replay import SettledPositions
 from spd.stages.backends.sampler import SamplerKernels, Settings
 from spd.stages.mixers import DeltaSpec
 from spd.stages.packet import CacheSize, Ints, Packet
+from spd.stages.parts import RecordSpec
 from spd.stages.spec import Gate, ModelSpec
 from spd.stages.weights.packed import Packing, Weight
 
@@ -56,6 +59,9 @@ class SimulatedBackend(Backend):
 
     def cache(self, layers: Sequence[AttentionLayer], blocks: int) -> Cache:
         return NoCache(layers[0].spec.heads * layers[0].spec.value_dim)
+
+    def records(self, layers: Sequence[Records], blocks: int, spare_blocks: int, kin: Sequence[Records] = ()) -> Cache:
+        return NoCache(0)
 
     def experts(
         self, spec: ModelSpec, weights: Sequence[ExpertWeights], score_bias: Tensor | None = None
@@ -99,17 +105,43 @@ class Weightless(Linear):
 
 
 @dataclass
+class NoRecords(RecordView):
+    width: int
+
+    def write(self, x: Tensor) -> None:
+        pass
+
+    def rotate(self, q: Tensor, norm: Norm | None = None, undo: bool = False) -> Tensor:
+        return q
+
+    def recall(self, back: int) -> Tensor:
+        return torch.zeros(1, self.width)
+
+    def pool(self, spec: RecordSpec, bias: Tensor | None) -> Tensor:
+        return torch.zeros(1, spec.width)
+
+    def choose(self, q: Tensor, weights: Tensor | None, context: int) -> Tensor:
+        return q
+
+    def slots_of(self, groups: Tensor) -> Chosen:
+        return Chosen(groups, groups)
+
+    def attend(self, q: Tensor, sinks: Tensor, pooled: RecordView | None, groups: Tensor | None) -> Tensor:
+        return q
+
+
+@dataclass
 class NoView(View):
     width: int
 
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         return qkv[:, : self.width]
 
-    def choose(self, layer: AttentionLayer, qk: Tensor, weights: Tensor, top: int, context: int) -> Tensor:
-        return weights
+    def attend_chosen(self, layer: AttentionLayer, qkv: Tensor, chosen: Chosen) -> Tensor:
+        return self.attend(layer, qkv)
 
-    def attend_chosen(self, layer: AttentionLayer, qk: Tensor, chosen: Tensor) -> Tensor:
-        return self.attend(layer, qk)
+    def of(self, records: Records) -> RecordView:
+        return NoRecords(records.spec.width)
 
     def move(self) -> None:
         pass
@@ -135,7 +167,7 @@ class NoCache(Cache):
 
 
 class NoExperts(RoutedExperts):
-    def __call__(self, x: Tensor, router_logits: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, router_logits: Tensor, given: Tensor | None = None) -> Tensor:
         return x
 
 

@@ -14,7 +14,7 @@ from spd.stages.spec import ModelSpec
 class MemoryNeeds:
     """The bytes that one rank needs for its weights, per token of KV cache, and per request of recurrent state."""
 
-    weights: int  # This includes what recurrent layers keep for the spare slots, which is fixed too.
+    weights: int  # This includes what layers keep for the spare slots, which is fixed too.
     per_token: int
     per_request: int
     per_window_token: int = 0  # the part of `per_token` that belongs to the target's sliding-window layers
@@ -24,13 +24,14 @@ def rank_needs(plan: Plan, method: Method) -> list[MemoryNeeds]:
     item = getattr(torch, plan.dtype).itemsize
 
     def of_layers(spec: ModelSpec, layers: range, other_bytes: int, other_caches: int = 0) -> MemoryNeeds:
-        mixers = [spec.mixers[layer] for layer in layers]
+        mixers = spec.mixers_in(layers)
+        other_bytes += spec.host_bytes(layers, item) if plan.device == "cpu" else 0
         branches = spare_slots(plan, method) * sum(mixer.branch_bytes(item) for mixer in mixers)
         return MemoryNeeds(
             weights=sum(spec.layer_bytes(layer, item) for layer in layers) + other_bytes + branches,
             per_token=sum(mixer.token_bytes(item) for mixer in mixers + other_caches * [spec.attention]),
             per_request=sum(mixer.request_bytes(item, lookahead(plan, method)) for mixer in mixers),
-            per_window_token=sum(mixer.token_bytes(item) for mixer in mixers if mixer.window),
+            per_window_token=sum(mixer.window_bytes(item) for mixer in mixers),
         )
 
     spec, needs = plan.spec, []

@@ -157,6 +157,7 @@ def make_plan(config: Config, started_ranks: int | None, own_method: MethodMaker
 
     stages = _count_stages(config, started_ranks)
     method = (own_method or choose_method)(_setup(config, source, spec, device, stages, kernels))
+    _check_streams(spec, method, config.task)
     certain = method.offer.fallback if method.offer else method
     split = choose_split(config, spec, stages, certain, getattr(torch, dtype).itemsize, _card_memory(config, device))
     max_rows = config.max_rows or max(default_max_rows(device, spec), method.widest)
@@ -185,6 +186,18 @@ def make_plan(config: Config, started_ranks: int | None, own_method: MethodMaker
         checks_drafter=method.needs.unproven is not None and not random_weights,
     )
     return plan, method
+
+
+def _check_streams(spec: ModelSpec, method: Method, task: str) -> None:
+    needs = method.needs
+    if spec.streams and needs.taps and not needs.reads_streams:
+        raise InputError(
+            f"A {spec.family}'s layers pass on {spec.streams.count} hidden states, and a head reads only one, so "
+            f"{'task=train' if task == 'train' else 'this drafter'} cannot be used with it. Use speculation=mtp, "
+            "lookup or a draft model."
+        )
+    if any(model.streams for model in needs.models):
+        raise InputError("A draft model's layers must pass on one hidden state. Name another with speculation.model=.")
 
 
 def _card_memory(config: Config, device: str) -> int:

@@ -101,7 +101,7 @@ def _tensors(pipeline: Pipeline, pairs: Any, folder: Path) -> Offer:
 
     if not isinstance(pairs, Iterable):
         raise InputError(f"Give a folder, or pairs of a name and a tensor, not a {type(pairs).__name__}.")
-    names = spool(pairs, folder, keeper.target.weights.names, is_wanted)
+    names = spool(pairs, folder, pipeline.plan.spec.family, keeper.target.weights.names, is_wanted)
     if pipeline.plan.spec.quantised:
         (folder / "config.json").write_text(json.dumps(read_config(pipeline.plan.source)))
     offer = Offer(digest=sha256(repr(sorted(names)).encode()).hexdigest())

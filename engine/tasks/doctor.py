@@ -91,6 +91,8 @@ def _print_plan(
     print(f"model        {config.model}: {spec.family}, {spec.num_layers} layers, context {spec.context}, {precision}")
     if plan.source.adapter:
         print(f"adapter      {plan.source.adapter}, merged into {plan.source.name}")
+    if tables := spec.host_bytes(range(spec.num_layers), getattr(torch, plan.dtype).itemsize):
+        print(f"n-grams      up to {tables / 1e9:.1f} GB of tables, in host memory")
     print(f"kernels      {kernels}")
     if unfetched:
         print(f"speculation  with {unfetched}, which is not fetched yet: its size and its own split are not counted")
@@ -103,10 +105,16 @@ def _print_plan(
         print(f"             {method.advice}")
     print(f"\n{'rank':<6}{'layers':<10}{'weights':>10}{'cache per 1k tokens':>22}{'free':>11}  device")
     stages = layer_ranges(plan.split)
-    for index, (needs, memory) in enumerate(zip(rank_needs(plan, method), memories, strict=True)):
+    all_needs = rank_needs(plan, method)
+    for index, (needs, memory) in enumerate(zip(all_needs, memories, strict=True)):
         layers = f"{stages[index].start}-{stages[index].stop - 1}" if index < len(stages) else "head"
         sizes = f"{needs.weights / 1e9:>7.2f} GB{needs.per_token / 1e3:>19.1f} MB{memory.free / 1e9:>8.1f} GB"
         print(f"{index:<6}{layers:<10}{sizes}  {memory.device}")
+    if spec.widest_window:
+        lasting = sum(needs.per_token - needs.per_window_token for needs in all_needs)
+        print(
+            f"Beyond a window of {spec.widest_window:,}, 1k tokens take {lasting / 1e3:.1f} MB on all ranks together."
+        )
 
 
 def _print_verdict(config: Config, plan: Plan, method: Method, memories: list[FreeMemory]) -> int:

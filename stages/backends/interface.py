@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass
 from math import prod
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
@@ -16,13 +16,18 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from spd.stages.backends.sampler import SamplerKernels
+from spd.stages.backends.streams import StreamKernels
 from spd.stages.backends.transfers import Downloads, uploaded
 from spd.stages.errors import InputError
 from spd.stages.mixers import AttentionSpec
 from spd.stages.packet import CacheSize, Ints, Packet
-from spd.stages.spec import CLAMP_LIMIT, CLAMP_SLOPE, Gate, ModelSpec
+from spd.stages.parts import StreamSpec
+from spd.stages.spec import CLAMP_LIMIT, CLAMP_SLOPE, SILU_LIMIT, Gate, ModelSpec
 from spd.stages.weights.matrix import Matrix
 from spd.stages.weights.packed import Packing, Weight
+
+if TYPE_CHECKING:
+    from spd.stages.backends.records import Records, RecordView
 
 BLOCK_SIZE = 16  # Slots per KV cache block. The native kernels need this to equal their panel width, kPanel.
 
@@ -34,10 +39,12 @@ Shapes = dict[str, tuple[int, ...]]  # the shapes of integer arrays, by name
 
 @dataclass
 class Norm:
-    weight: Tensor
+    weight: Tensor  # [size], or [groups, size] for an x of [rows, groups, size]
     eps: float
 
     def __call__(self, x: Tensor) -> Tensor:
+        if self.weight.dim() > 1:
+            return (torch.rms_norm(x.to(self.weight.dtype), x.shape[-1:], None, self.eps) * self.weight).to(x.dtype)
         return torch.rms_norm(x.to(self.weight.dtype), x.shape[-1:], self.weight, self.eps).to(x.dtype)
 
 
@@ -46,6 +53,8 @@ def gated(gate_and_up: Tensor, kind: Gate) -> Tensor:
     if kind == Gate.CLAMPED:
         gate = gate.clamp(max=CLAMP_LIMIT)
         return gate * (CLAMP_SLOPE * gate).sigmoid() * (up.clamp(-CLAMP_LIMIT, CLAMP_LIMIT) + 1)
+    if kind == Gate.LIMITED:
+        gate, up = gate.clamp(max=SILU_LIMIT), up.clamp(-SILU_LIMIT, SILU_LIMIT)
     return (F.gelu(gate, approximate="tanh") if kind == Gate.GELU else F.silu(gate)) * up
 
 
@@ -95,28 +104,30 @@ class AttentionLayer:
     cache_scales: Tensor | None = None  # float32 [2]. An FP8 cache holds the keys and values divided by these.
 
 
-class View(ABC):
-    """A packet's attention metadata, prepared once and shared by all the layers that use one KV cache."""
+class Chosen(NamedTuple):
+    """The positions that the rows of sparse attention read."""
 
-    chosen: Tensor  # Sparse layers keep the latest result of `choose` here.
+    slots: Tensor  # int32 [rows, most], in the order of their positions
+    counts: Tensor  # int32 [rows]: how many of each row's are defined
 
-    @abstractmethod
+
+class View:
+    """A packet's metadata, prepared once and shared by all the layers that use one cache."""
+
+    chosen: Chosen  # Sparse layers keep their indexer's latest result here.
+
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         """Applies RoPE, writes k and v to the KV cache, and attends.
 
         [rows, qkv_width] -> [rows, heads x value_dim]
         """
-
-    def choose(self, layer: AttentionLayer, qk: Tensor, weights: Tensor, top: int, context: int) -> Tensor:
-        """Applies RoPE, writes k to the cache, and returns the slots of each row's best positions: int32 [rows, top].
-
-        A position's score is the sum over the heads of weight x ReLU(q . k), and the earlier one wins a tie. The slots
-        are in the order of their positions. A row that sees fewer leaves the rest undefined. None sees past `context`.
-        """
         raise NotImplementedError
 
-    def attend_chosen(self, layer: AttentionLayer, qk: Tensor, chosen: Tensor) -> Tensor:
-        """As `attend`, over the slots from `choose` alone."""
+    def attend_chosen(self, layer: AttentionLayer, qkv: Tensor, chosen: Chosen) -> Tensor:
+        """As `attend`, over the chosen slots alone."""
+        raise NotImplementedError
+
+    def of(self, records: "Records") -> "RecordView":
         raise NotImplementedError
 
     def move(self) -> None:
@@ -165,7 +176,7 @@ class Cache(ABC):
     It may keep block tables from packet to packet, in one flat array that the sender lays out (see `SentTables`).
     """
 
-    kept: Ints
+    kept: Ints = np.zeros(0, np.int32)
     views_move = False  # whether `View.move` exists, which makes the moves part of a graph
     is_windowed = False  # whether it is the sliding-window layers' own cache, which has a limit of its own
 
@@ -213,8 +224,11 @@ class RoutedExperts(ABC):
     scales: Tensor | None = None  # [experts], in float32 or wider: a further factor on each one's output
 
     @abstractmethod
-    def __call__(self, x: Tensor, router_logits: Tensor) -> Tensor:
-        """Returns the weighted sum of each row's top experts: [rows, hidden], [rows, experts] -> [rows, hidden]."""
+    def __call__(self, x: Tensor, router_logits: Tensor, given: Tensor | None = None) -> Tensor:
+        """Returns the weighted sum of each row's top experts: [rows, hidden], [rows, experts] -> [rows, hidden].
+
+        With `given`, float32 [rows, active], these are the experts, and the logits only weigh them.
+        """
 
 
 class DeltaLayer(NamedTuple):
@@ -222,8 +236,9 @@ class DeltaLayer(NamedTuple):
 
     number: int
     convolution: Tensor  # [channels, kernel]
-    rate: Tensor  # [value heads]; the log of a step's decay is rate * softplus(a + step_bias)
-    step_bias: Tensor
+    # [value heads]. The log of a decay is rate x softplus(a + step_bias), or floor x sigmoid(-rate (a + step_bias)).
+    rate: Tensor
+    step_bias: Tensor  # [value heads x decays]
     norm: Norm  # applied to each head's output
 
 
@@ -316,9 +331,18 @@ class Backend(ABC):
         """Builds a linear map for each head. With W as [heads, outputs, inputs], it takes [rows, heads, inputs]."""
         return HeadByHead([self.linear([own], *own.shape) for own in weight])
 
+    def streams(self, spec: StreamSpec, hidden_size: int) -> StreamKernels:
+        return StreamKernels(spec)
+
     @abstractmethod
     def cache(self, layers: Sequence[AttentionLayer], blocks: int) -> Cache:
         """The layers must have one `cache_format`."""
+
+    @abstractmethod
+    def records(
+        self, layers: Sequence["Records"], blocks: int, spare_blocks: int, kin: Sequence["Records"] = ()
+    ) -> Cache:
+        """`kin` is all the records that one packet may read together with these."""
 
     @abstractmethod
     def experts(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from spd.stages.backends.interface import Backend, Linear, Norm, gated
+from spd.stages.backends.precision import widened
 from spd.stages.spec import Gate
 from spd.stages.weights.matrix import Matrix, joined
 
@@ -54,9 +55,7 @@ class CappedLinear(Linear):
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         y = self.inner(x, residual)
-        # In float32, a CPU rounds a tensor's last few elements differently, and so by the batch.
-        precise = torch.float32 if y.is_cuda and y.itemsize <= 4 else torch.float64
-        return y.to(precise).div_(self.cap).tanh_().mul_(self.cap).to(y.dtype)
+        return widened(y).div_(self.cap).tanh_().mul_(self.cap).to(y.dtype)
 
     def rows(self, indices: Tensor) -> Tensor:
         return self.inner.rows(indices)
@@ -74,8 +73,8 @@ class JoinedLinear(Linear):
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         x = self.norm(x) if self.norm else x
         y = torch.cat([part(x) for part in self.parts], 1)
-        if self.gate:  # In float32, PyTorch rounds a tensor's last few elements differently, and so by the batch.
-            y = gated(y.double(), self.gate).to(x.dtype)
+        if self.gate:
+            y = gated(widened(y), self.gate).to(x.dtype)
         return y if residual is None else y.add_(residual)
 
     def rows(self, indices: Tensor) -> Tensor:

@@ -3,7 +3,8 @@
 A row's tile may hold slots that the row does not see. It gives their values a weight of 0, and 0 x inf is NaN. So every
 stored value is finite: where a key or a value is not, the cache gets a key of NaN and a value of 0. A mask replaces
 that key's score, so exactly the rows that see it give NaN. An infinite query becomes NaN as well, since a score of -inf
-would pass for a masked one. Where the value is a part of the key, the NaN goes into the key's other part.
+would pass for a masked one. Where the value is a part of the key, the NaN goes into the key's other part. A key with
+no other part is stored as NaN. Only sparse attention has such keys, and there a row's tiles hold no other row's slots.
 
 An FP8 cache holds e4m3 codes as bytes. A finite number that is too large for them becomes the largest code.
 """

@@ -24,7 +24,8 @@ def obstacle(kernels: str, dtype: torch.dtype, spec: ModelSpec) -> str | None:
     """Returns the reason why these kernels cannot run here with this dtype and model, or None if they can."""
     attending = [mixer for mixer in spec.mixers if isinstance(mixer, AttentionSpec)]
     latents = [mixer.latent for mixer in spec.mixers if isinstance(mixer, LatentSpec)]
-    largest_head = max([*latents, *(mixer.head_dim for mixer in attending)], default=0)
+    read = [records.width for mixer in spec.mixers for records in mixer.records if records.heads]
+    largest_head = max([*latents, *read, *(mixer.head_dim for mixer in attending)], default=0)
     if kernels in ("native", "portable"):
         return "they do not compute in float64" if dtype == torch.float64 else native.MISSING
     if kernels == "triton":
@@ -40,8 +41,8 @@ def obstacle(kernels: str, dtype: torch.dtype, spec: ModelSpec) -> str | None:
     if kernels == "flash":
         if any(mixer.sinks for mixer in attending):
             return "flash-attn 2 has no attention sinks"
-        if latents or spec.fp8_cache:
-            return "flash-attn 2 has no latent attention and no FP8 cache"
+        if latents or read or spec.fp8_cache:
+            return "flash-attn 2 has no latent or sparse attention and no FP8 cache"
         try:
             varlen_attention()
         except ImportError as error:

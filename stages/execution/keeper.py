@@ -15,6 +15,7 @@ from spd.stages.execution.stage import Stage
 from spd.stages.layers.decoder import load_layer
 from spd.stages.loading.loader import LoadedModel
 from spd.stages.loading.model import open_weights
+from spd.stages.loading.names import FINAL_MODULES
 from spd.stages.loading.source import Source
 from spd.stages.loading.update import Update, is_finite
 from spd.stages.weights.packed import Packing
@@ -92,6 +93,8 @@ class Keeper:
 
         if "final_norm" in old and touches(f"{prefix}norm."):
             yield "the final norm", old["final_norm"], new.final_norm
+        if "final_connection" in old and touches(*(f"{prefix}{name}." for name in FINAL_MODULES)):
+            yield "the final connection", old["final_connection"], new.final_connection
         if "lm_head" in old and touches("lm_head."):
             yield "the LM head", old["lm_head"], new.lm_head
         if "embedding" in old and touches(f"{prefix}embed_tokens."):
@@ -100,9 +103,9 @@ class Keeper:
                 yield "the embedding", old["embedding"], new.embedding
             elif new.embedding is not new.lm_head:
                 raise InputError(OTHER_FORM)
-        for number, (index, mixer, mlp) in self.layers.items():
+        for number, (index, layer) in self.layers.items():
             if touches(f"{prefix}layers.{number}."):
-                yield f"layer {number}", (mixer, mlp), load_layer(new, number, index)
+                yield f"layer {number}", layer, load_layer(new, number, index)
 
 
 def _pairs(old: Any, new: Any) -> Iterator[tuple[Tensor, Tensor]]:

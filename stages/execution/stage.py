@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +12,8 @@ from spd.stages.backends.replay import SpareOwners
 from spd.stages.backends.runner import Compute, Runner
 from spd.stages.backends.windows import WindowMap
 from spd.stages.execution.extra_rows import ExtraRows, PairedCache, PairedPacket, PairedRunner, ThroughMlp
-from spd.stages.layers.decoder import MixerLayer, MlpLayer, load_layer
+from spd.stages.execution.history import TokenHistory
+from spd.stages.layers.decoder import load_layer
 from spd.stages.layers.dense import Attention, Mlp
 from spd.stages.loading.loader import LoadedModel
 from spd.stages.packet import CacheSize, Ints, Packet
@@ -25,13 +25,6 @@ def output_levels(layers: range, taps: Collection[int]) -> list[int]:
     They are the `taps` (the levels that a drafter reads) that this stage computes, and the stage's last level.
     """
     return [layer + 1 for layer in layers if layer + 1 in taps or layer + 1 == layers.stop]
-
-
-class Layer(NamedTuple):
-    mixer: MixerLayer
-    mlp: MlpLayer
-    is_recurrent: bool
-    is_output: bool
 
 
 class Stage:
@@ -51,25 +44,30 @@ class Stage:
         # A recurrent layer's index counts this stage's recurrent layers. Any other's is its number in the model.
         recurrent = [number for number in layers if spec.mixers[number].is_recurrent]
         indices = {number: recurrent.index(number) if number in recurrent else number for number in layers}
-        self.loaded = {number: (index, *load_layer(target, number, index)) for number, index in indices.items()}
-        self._layers = [
-            Layer(mixer, mlp, is_recurrent=number in recurrent, is_output=number + 1 in levels)
-            for number, (_, mixer, mlp) in self.loaded.items()
-        ]
-        self.mlps = [layer.mlp for layer in self._layers]
+        self.loaded = {number: (index, load_layer(target, number, index)) for number, index in indices.items()}
+        self._layers = [(layer, number + 1 in levels) for number, (_, layer) in self.loaded.items()]
+        self.mlps = [layer.mlp for layer, _ in self._layers]
+        self._streams = spec.width // spec.hidden_size
+        self._reads_tokens = bool(self._embed) or any(layer.is_hashed for layer, _ in self._layers)
+        self._tables = {layer.ngrams.input: layer.ngrams.table for layer, _ in self._layers if layer.ngrams}
+        longest = max((len(each.multipliers) for each in spec.ngrams.values()), default=0)
+        self._history = TokenHistory(size, backend.block_size, longest) if self._tables else None
         self.recurrent = backend.recurrent_cache(spec.mixers[recurrent[0]], len(recurrent), size) if recurrent else None
         self._owners = SpareOwners(size.branch_slots) if recurrent and size.branch_slots else None
-        attending = [each for layer in self._layers for each in layer.mixer.cached]
-        has_windows = size.window_blocks and any(spec.mixers[number].window for number in layers)
+        self._follows_all = bool(self._owners or self._history)  # whether every packet needs `_keep_up`
+        attending = [each for layer, _ in self._layers for each in layer.cached]
+        has_windows = size.window_blocks and any(mixer.reach for mixer in spec.mixers_in(layers))
         self._windows = WindowMap(size, backend.block_size) if has_windows else None
         self.cache = cache_for(backend, attending, size, self._windows)
         dense = [
-            DenseLayer(mixer.qkv, mixer.layer, mixer.output, mlp.gate_up, mlp.down, is_output)
-            for mixer, mlp, _, is_output in self._layers
-            if isinstance(mixer, Attention) and not (mixer.gate or mixer.outer_norms) and isinstance(mlp, Mlp)
+            DenseLayer(mixer.qkv, mixer.layer, mixer.output, layer.mlp.gate_up, layer.mlp.down, is_output)
+            for layer, is_output in self._layers
+            for mixer in [layer.mixer]
+            if isinstance(mixer, Attention) and not (mixer.gate or mixer.outer_norms) and isinstance(layer.mlp, Mlp)
         ]
-        self._fused = self.cache.fuse(dense) if len(dense) == len(layers) and not spec.output_norms else None
-        self._backend, self._size, self._hidden_size = backend, size, spec.hidden_size
+        is_fusable = len(dense) == len(layers) and not (spec.streams or spec.output_norms)
+        self._fused = self.cache.fuse(dense) if is_fusable else None
+        self._backend, self._size, self._width = backend, size, spec.width
         self._moves_in_view = self.cache.views_move
         parts = [self.recurrent, *(mlp.routed for mlp in self.mlps)]
         self.runner = Runner(
@@ -78,7 +76,7 @@ class Stage:
             size,
             self.compute,
             self._shapes,
-            spec.hidden_size,
+            spec.width,
             levels=len(levels),
             takes_hidden=not self._embed,
             most_graph_rows=None if all(part.fits_graphs for part in parts if part) else 0,
@@ -86,11 +84,11 @@ class Stage:
         )
 
     def __call__(self, packet: Packet, hidden: Tensor | None, extra: ExtraRows | None = None) -> Tensor:
-        """Runs a packet: `hidden` [rows, hidden] -> [output levels, rows, hidden]. The first stage takes None.
+        """Runs a packet: `hidden` [rows, width] -> [output levels, rows, width]. The first stage takes None.
 
         The result lasts until the stage's next packet.
         """
-        if packet.has_upkeep or self._owners:
+        if packet.has_upkeep or self._follows_all:
             self._keep_up(packet)
         if not self._moves_in_view and (packet.move_count or packet.edit_count):
             self.cache.prepare(packet)
@@ -104,7 +102,7 @@ class Stage:
 
     def skip(self, packet: Packet) -> None:
         """Applies a packet's upkeep, moves and edits, and not its rows. A packet of rejected drafts needs only this."""
-        if packet.has_upkeep or self._owners:
+        if packet.has_upkeep or self._follows_all:
             self._keep_up(packet)
         if packet.move_count or packet.edit_count:
             self.cache.prepare(packet)
@@ -123,7 +121,7 @@ class Stage:
             self._size,
             compute,
             lambda rows: self._shapes(rows) | shapes(rows),
-            self._hidden_size,
+            self._width,
             takes_hidden=not self._embed,
             most_graph_rows=self.runner.buffers.output.shape[1],
             buffers=self.runner.buffers,
@@ -137,18 +135,24 @@ class Stage:
         x = self._embed(inputs["tokens"]) if self._embed else inputs["hidden"]
         if self._embed and self._embedding_scale != 1:
             x = x * self._embedding_scale
+        if self._embed and self._streams > 1:
+            x = x.repeat(1, self._streams)
         if self._fused and not through_mlp:
             return self._fused(view, x)
         outputs = []
-        recur = self.recurrent and partial(self.recurrent.mix, inputs=inputs)
-        for index, (mixer, mlp, is_recurrent, is_output) in enumerate(self._layers):
-            x = mixer(x, recur if is_recurrent else view)
-            x = through_mlp(len(self._layers) - index, mlp, x) if through_mlp else mlp(x)
+        recur = partial(self.recurrent.mix, inputs=inputs) if self.recurrent else None
+        for index, (layer, is_output) in enumerate(self._layers):
+            if through_mlp:
+                x = through_mlp(len(self._layers) - index, layer.mlp, layer.mixer(x, view))
+            else:
+                x = layer(x, view, recur, inputs)
             if is_output:
                 outputs.append(x)
         return torch.stack(outputs) if len(outputs) > 1 else x[None]
 
     def _keep_up(self, packet: Packet) -> None:
+        if self._history:
+            self._history.prepare(packet)
         if self.recurrent and self._owners:
             if packet.move_count:  # A state that is saved must have the committed rows in its ring.
                 self.recurrent.move(self._owners.moves(packet))
@@ -164,9 +168,13 @@ class Stage:
 
     def _advance(self, packet: Packet) -> dict[str, Ints]:
         """Returns the arrays that `compute` reads, and marks the packet as run in the recurrent cache."""
-        arrays: dict[str, Ints] = {"tokens": packet.tokens} if self._embed else {}
+        arrays: dict[str, Ints] = {"tokens": packet.tokens} if self._reads_tokens else {}
+        if self._history:
+            tokens = self._history.advance(packet)
+            arrays |= {name: table(tokens) for name, table in self._tables.items()}
         return arrays | self.recurrent.advance(packet) if self.recurrent else arrays
 
     def _shapes(self, rows: int) -> Shapes:
-        shapes: Shapes = {"tokens": (rows,)} if self._embed else {}
+        shapes: Shapes = {"tokens": (rows,)} if self._reads_tokens else {}
+        shapes |= {name: (rows, table.words) for name, table in self._tables.items()}
         return shapes | self.recurrent.shapes(rows) if self.recurrent else shapes

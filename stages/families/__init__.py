@@ -1,7 +1,8 @@
 """Turns a checkpoint's config.json into a ModelSpec.
 
 A family is a module of this package with `MODEL_TYPES`, and a `describe(config, spec)` that returns
-the spec with whatever sets the family apart from a plain Llama.
+the spec with whatever sets the family apart from a plain Llama. If its head size or its RoPE differs by layer, its
+`usual_layer(config)` returns the config and the type of the layer that the spec's own fields describe.
 """
 
 import importlib
@@ -13,7 +14,7 @@ from typing import Any
 
 from spd.stages.errors import InputError
 from spd.stages.rotary import rotary_from_config
-from spd.stages.spec import Gate, ModelSpec
+from spd.stages.spec import SILU_LIMIT, Gate, ModelSpec
 from spd.stages.weights.schemes import read_scheme, with_bits
 
 GATES = {"silu": Gate.SILU, "gelu_pytorch_tanh": Gate.GELU}
@@ -39,7 +40,7 @@ def describe_model(raw: dict[str, Any], max_context: int | None = None) -> Model
     activation = getattr(config, "hidden_activation", None) or config.hidden_act
     if activation not in GATES:
         raise InputError(f"The activation {activation!r} is not supported. Use a model with {' or '.join(GATES)}.")
-    usual, layer_type = _usual_layer(config)
+    usual, layer_type = family.usual_layer(config) if hasattr(family, "usual_layer") else (config, "full_attention")
     head_dim = getattr(usual, "head_dim", None) or config.hidden_size // config.num_attention_heads
     rotary = rotary_from_config(usual, head_dim, layer_type, max_context or 0)
     dtype = config.dtype or raw.get("dtype") or raw.get("torch_dtype") or ("bfloat16" if scheme else "float32")
@@ -89,10 +90,11 @@ def layers_of_type(config: Any, layer_type: str) -> list[int]:
 def with_sigmoid_experts(config: Any, spec: ModelSpec) -> ModelSpec:
     """DeepSeek's MLPs: dense ones first, and then experts that sigmoids choose, beside shared ones that always run."""
     refuse_settings(config, scoring_func="sigmoid", moe_layer_freq=1, mlp_bias=False)
-    sparse = [layer for layer, kind in enumerate(getattr(config, "mlp_layer_types", ())) if kind == "sparse"]
+    kinds = getattr(config, "mlp_layer_types", None)
+    layers = range(0 if kinds else config.first_k_dense_replace, spec.num_layers)
     return replace(
         spec,
-        expert_layers=sparse or list(range(config.first_k_dense_replace, spec.num_layers)),
+        expert_layers=[layer for layer in layers if not kinds or kinds[layer] == "sparse"],
         experts=config.n_routed_experts,
         active_experts=config.num_experts_per_tok,
         expert_size=config.moe_intermediate_size,
@@ -106,11 +108,9 @@ def with_sigmoid_experts(config: Any, spec: ModelSpec) -> ModelSpec:
     )
 
 
-def _usual_layer(config: Any) -> tuple[Any, str]:
-    """Returns a config that has one head size, and its type of layer. Gemma 4's has none for the whole model."""
-    if config.model_type == "gemma4_text":
-        return config.per_layer_config[0], config.layer_types[0]
-    return config, "full_attention"
+def limited_gate(config: Any) -> Gate:
+    refuse_settings(config, hidden_act="silu", swiglu_limit=SILU_LIMIT)
+    return Gate.LIMITED
 
 
 def _find_family(raw: dict[str, Any]) -> ModuleType:

@@ -13,6 +13,10 @@ from spd.stages.spec import ModelSpec
 MODEL_TYPES = ["gemma4", "gemma4_text"]
 
 
+def usual_layer(config: Any) -> tuple[Any, str]:
+    return config.per_layer_config[0], config.layer_types[0]
+
+
 def describe(config: Any, spec: ModelSpec) -> ModelSpec:
     refuse_settings(config, hidden_size_per_layer_input=0, num_kv_shared_layers=0)
     if config.use_bidirectional_attention == "all":
@@ -20,12 +24,11 @@ def describe(config: Any, spec: ModelSpec) -> ModelSpec:
 
     def mixer(layer: int, kind: str) -> Mixer:
         own, is_full = config.per_layer_config[layer], kind == "full_attention"
-        rotary = rotary_from_config(own, own.head_dim, kind)
         return replace(
             spec.attention,
             kv_heads=own.num_key_value_heads,
             head_dim=own.head_dim,
-            rope=(tuple(rotary.frequencies), rotary.scale),
+            rope=rotary_from_config(own, own.head_dim, kind).rope,
             window=0 if is_full else config.sliding_window,
             qk_norm=True,
             score_scale=sqrt(own.head_dim),

@@ -10,17 +10,8 @@ MODEL_TYPES = ["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"]
 
 
 def describe(config: Any, spec: ModelSpec) -> ModelSpec:
-    if "moe" in config.model_type:
-        spec = replace(
-            spec,
-            expert_layers=list(range(spec.num_layers)),
-            experts=config.num_experts,
-            active_experts=config.num_experts_per_tok,
-            expert_size=config.moe_intermediate_size,
-            shared_expert_size=config.shared_expert_intermediate_size,
-        )
     return replace(
-        spec,
+        with_experts(config, spec) if "moe" in config.model_type else spec,
         qk_norm=True,
         gated_attention=True,
         norm_offset=1.0,
@@ -30,4 +21,15 @@ def describe(config: Any, spec: ModelSpec) -> ModelSpec:
         delta_key_dim=config.linear_key_head_dim,
         delta_value_dim=config.linear_value_head_dim,
         delta_kernel=config.linear_conv_kernel_dim,
+    )
+
+
+def with_experts(config: Any, spec: ModelSpec) -> ModelSpec:
+    return replace(
+        spec,
+        expert_layers=list(range(spec.num_layers)),
+        experts=config.num_experts,
+        active_experts=config.num_experts_per_tok,
+        expert_size=config.moe_intermediate_size,
+        shared_expert_size=config.shared_expert_intermediate_size,
     )

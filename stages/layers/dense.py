@@ -6,14 +6,15 @@ from torch import Tensor
 from spd.stages.backends.interface import AttentionLayer, Linear, Norm, View
 from spd.stages.backends.joined import linear_of
 from spd.stages.errors import InputError
+from spd.stages.layers.indexers import BlockIndexer
 from spd.stages.loading.loader import Loader
 from spd.stages.mixers import AttentionSpec
 
 
 class Attention:
     def __init__(self, layer: Loader, cache_index: int, spec: AttentionSpec) -> None:
-        backend, load, hidden = layer.backend, layer.under("self_attn"), layer.spec.hidden_size
-        norm = layer.norm("input_layernorm", hidden)
+        load, hidden = layer.under("self_attn"), layer.spec.hidden_size
+        norm, self._adds_input = layer.input_norm("input_layernorm"), not layer.spec.streams
         self.gate: Linear | None = None
         if spec.gated:
             self.qkv, self.gate = _split_gate(load, norm, spec)
@@ -28,17 +29,23 @@ class Attention:
         q_norm, k_norm = (load.norm(n, spec.head_dim) if spec.qk_norm else None for n in ("q_norm", "k_norm"))
         if q_norm and spec.query_scale != 1:
             q_norm.weight = q_norm.weight * spec.query_scale
-        sinks = load.tensor("sinks", spec.heads).to(backend.device, backend.precise_dtype) if spec.sinks else None
+        sinks = load.precise("sinks", spec.heads) if spec.sinks else None
         scales = cache_scales(load, "k", "v") if spec.fp8 else None
         self.layer = AttentionLayer(cache_index, spec, q_norm, k_norm, sinks, scales)
-        self.cached = [self.layer]
-        self.outer_norms = None if spec.is_plain else OuterNorms(load, spec)
+        self._indexer = spec.indexer and BlockIndexer(load.under("indexer"), spec.indexer, norm)
+        self.cached = [self.layer, *(self._indexer.pool.cached if self._indexer else ())]
+        self.outer_norms = OuterNorms(load, spec) if spec.joint_qk_norm or spec.value_norm else None
 
     def __call__(self, x: Tensor, view: View) -> Tensor:
-        qkv = self.qkv(x)
-        y = view.attend(self.layer, self.outer_norms(qkv) if self.outer_norms else qkv)
+        qkv = self.outer_norms(self.qkv(x)) if self.outer_norms else self.qkv(x)
+        if self._indexer:
+            y = view.attend_chosen(self.layer, qkv, self._indexer(x, view))
+        else:
+            y = view.attend(self.layer, qkv)
         y = y if self.gate is None else y * self.gate(x).sigmoid()
-        return self.output_norm(self.output(y)) + x if self.output_norm else self.output(y, x)
+        if self.output_norm:
+            return self.output_norm(self.output(y)) + x
+        return self.output(y, x if self._adds_input else None)
 
 
 class OuterNorms:
@@ -72,7 +79,7 @@ def cache_scales(load: Loader, *planes: str) -> Tensor | None:
     return torch.stack(scales).to(load.backend.device)
 
 
-def _split_gate(load: Loader, norm: Norm, spec: AttentionSpec) -> tuple[Linear, Linear]:
+def _split_gate(load: Loader, norm: Norm | None, spec: AttentionSpec) -> tuple[Linear, Linear]:
     """Returns the qkv map and the output gate's map. In the checkpoint, q_proj holds each head's query, then gate."""
     hidden, others = load.spec.hidden_size, {"k_proj": spec.keys, "v_proj": spec.keys}
     q, gate = load.matrix("q_proj.weight", 2 * spec.queries, hidden).alternate(spec.head_dim)
@@ -92,6 +99,7 @@ class Mlp:
     def __init__(self, gate_up: Linear, down: Linear) -> None:
         self.gate_up, self.down = gate_up, down
         self.output_norm: Norm | None = None
+        self.adds_input = True
 
     @classmethod
     def load(cls, load: Loader, size: int, norm: Norm | None = None) -> "Mlp":
@@ -104,11 +112,12 @@ class Mlp:
     def of_layer(cls, layer: Loader) -> "Mlp":
         spec = layer.spec
         name = "pre_feedforward_layernorm" if spec.output_norms else "post_attention_layernorm"
-        mlp = cls.load(layer.under("mlp"), spec.intermediate_size, layer.norm(name, spec.hidden_size))
+        mlp = cls.load(layer.under("mlp"), spec.intermediate_size, layer.input_norm(name))
+        mlp.adds_input = not spec.streams
         if spec.output_norms:
             mlp.output_norm = layer.norm("post_feedforward_layernorm", spec.hidden_size)
         return mlp
 
     def __call__(self, x: Tensor) -> Tensor:
         y = self.gate_up(x)
-        return self.output_norm(self.down(y)) + x if self.output_norm else self.down(y, x)
+        return self.output_norm(self.down(y)) + x if self.output_norm else self.down(y, x if self.adds_input else None)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from spd.stages.backends.interface import ExpertWeights
+from spd.stages.backends.precision import widened
 from spd.stages.layers.dense import Mlp
 from spd.stages.loading.loader import Loader
 from spd.stages.loading.weights import PIECE_ELEMENTS
@@ -15,18 +16,26 @@ SCORE_BIAS = "e_score_correction_bias"
 
 
 class Experts:
-    def __init__(self, layer: Loader) -> None:
+    def __init__(self, layer: Loader, is_hashed: bool = False) -> None:
         spec, backend = layer.spec, layer.backend
         load = layer.under("block_sparse_moe" if layer.either("mlp", "block_sparse_moe.gate") != "mlp" else "mlp")
         exact = replace(load, quantization=None)  # A small error in a router's logits would choose another expert.
-        self.norm = layer.norm("post_attention_layernorm", spec.hidden_size)
+        self.norm, self._adds_input = layer.input_norm("post_attention_layernorm"), not spec.streams
         router = load.either("gate", "router")
         self.router = exact.linear({router: spec.experts}, spec.hidden_size, bias=spec.expert_bias)
-        score_bias = None
-        if spec.sigmoid_routing:
+        score_bias = self._table = None
+        if is_hashed:
+            shape, score_bias = (
+                (spec.vocab_size, spec.active_experts),
+                backend.zeros(spec.experts, dtype=backend.precise_dtype),
+            )
+            self._table = load.weights.indices(f"{load.prefix}{router}.tid2eid", spec.experts, *shape).to(
+                backend.device
+            )
+            load.weights.waive(f"{load.prefix}{router}.{SCORE_BIAS}")
+        elif spec.sigmoid_routing:
             owner = load if f"{load.prefix}{SCORE_BIAS}" in load.weights.names else load.under(router)
-            stored = owner.tensor(SCORE_BIAS, spec.experts)
-            score_bias = stored.to(backend.device, backend.precise_dtype)
+            score_bias = owner.precise(SCORE_BIAS, spec.experts)
         self.routed = backend.experts(spec, _read(load), score_bias)
         self.shared = self.shared_gate = None
         if spec.shared_expert_size:
@@ -35,17 +44,15 @@ class Experts:
             if spec.shared_expert_gated:
                 self.shared_gate = exact.linear({"shared_expert_gate": 1}, spec.hidden_size)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        normed = self.norm(x)
-        y = self.routed(normed, self.router(normed))
+    def __call__(self, x: Tensor, tokens: Tensor | None = None) -> Tensor:
+        normed = self.norm(x) if self.norm else x
+        y = self.routed(normed, self.router(normed), None if self._table is None else self._table[tokens])
         if self.shared and self.shared_gate:
-            # The sigmoid runs in float64 because PyTorch rounds it differently in the last few elements of a tensor,
-            # which would make a row's result depend on its place in the batch.
-            gate = self.shared_gate(normed).double().sigmoid().to(x.dtype)
+            gate = widened(self.shared_gate(normed)).sigmoid().to(x.dtype)
             y += gate * self.shared.down(self.shared.gate_up(normed))
         elif self.shared:
             y = self.shared.down(self.shared.gate_up(normed), y)
-        return y.add_(x)
+        return y.add_(x) if self._adds_input else y
 
 
 class ExpertsBesideMlp:
@@ -60,7 +67,7 @@ class ExpertsBesideMlp:
         norm = backend.norm(router.tensor("scale", hidden).double() * hidden**-0.5, spec.eps)
         self._router = router.linear({"proj": spec.experts}, hidden, norm)
         self.routed = backend.experts(spec, _read(layer))
-        self.routed.scales = router.tensor("per_expert_scale", spec.experts).to(backend.device, backend.precise_dtype)
+        self.routed.scales = router.precise("per_expert_scale", spec.experts)
 
     def __call__(self, x: Tensor) -> Tensor:
         mlp = self._mlp

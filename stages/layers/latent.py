@@ -4,7 +4,7 @@ A token caches one *latent* and one rotated key for all heads. A head's key and 
 the key's map is applied to the query, transposed, and the value's to the result. What is left is attention with one
 wide KV head. Prefill has this form too, because the other one would round differently.
 
-In a sparse layer, an *indexer* with small keys of its own scores every earlier position, and a row reads only the best.
+In a sparse layer, a row reads only the positions that an indexer has chosen.
 """
 
 from dataclasses import replace
@@ -12,32 +12,25 @@ from typing import cast
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from spd.stages.backends.interface import AttentionLayer, Norm, View
 from spd.stages.backends.joined import linear_of
 from spd.stages.layers.dense import cache_scales
+from spd.stages.layers.indexers import LatentIndexer
 from spd.stages.loading.loader import Loader
-from spd.stages.mixers import AttentionSpec, LatentSpec
-
-EPS = 1e-6  # As in transformers, the inner norms do not follow the config.
-
-
-def _channels(size: int, rotated: int, interleaved: bool) -> Tensor:
-    """Returns the order in which a head's first `rotated` channels pair as our RoPE does, j with j + rotated / 2."""
-    order = torch.arange(size)
-    return torch.cat([order[:rotated:2], order[1:rotated:2], order[rotated:]]) if interleaved else order
+from spd.stages.mixers import LatentSpec
 
 
 class LatentAttention:
     def __init__(self, layer: Loader, cache_index: int, spec: LatentSpec) -> None:
         backend, load, hidden = layer.backend, layer.under("self_attn"), layer.spec.hidden_size
         self._spec, heads, rotary, plain = spec, spec.heads, spec.rotary_dim, spec.plain_dim
-        pairs = _channels(rotary, rotary, spec.interleaved)
-        self._norm = layer.norm("input_layernorm", hidden)
+        pairs = torch.arange(rotary)  # in the order in which our RoPE pairs them, j with j + rotary / 2
+        pairs = torch.cat([pairs[::2], pairs[1::2]]) if spec.interleaved else pairs
+        self._norm, self._adds_input = layer.norm("input_layernorm", hidden), not layer.spec.streams
 
         def inner_norm(name: str, size: int) -> Norm:
-            return backend.norm(load.tensor(f"{name}.weight", size), EPS)
+            return backend.norm(load.tensor(f"{name}.weight", size), spec.eps)
 
         down = {"q_a_proj": spec.query_rank} if spec.query_rank else {}
         self._down = load.linear(down | {"kv_a_proj_with_mqa": spec.latent + rotary}, hidden, bias=spec.bias)
@@ -57,8 +50,8 @@ class LatentAttention:
 
         scales = cache_scales(load, "k", "k") if spec.fp8 else None
         self.layer = AttentionLayer(cache_index, spec.attention, cache_scales=scales)
-        self._indexer = spec.indexer and Indexer(load.under("indexer"), ~cache_index, spec, spec.indexer)
-        self.cached = [self.layer, self._indexer.layer] if self._indexer else [self.layer]
+        self._indexer = spec.indexer and LatentIndexer(load.under("indexer"), spec.indexer, spec.query_rank)
+        self.cached = [self.layer, *(self._indexer.pool.cached if self._indexer else ())]
 
     def __call__(self, x: Tensor, view: View) -> Tensor:
         spec, normed = self._spec, self._norm(x)
@@ -70,25 +63,6 @@ class LatentAttention:
         qk = torch.cat([q.flatten(1), down.index_select(1, self._pairs), latent], 1)
         if self._indexer:
             view.chosen = self._indexer(normed, low, view)
-        y = view.attend_chosen(self.layer, qk, view.chosen) if spec.top else view.attend(self.layer, qk)
-        return self._output(self._expand(y.unflatten(1, (spec.heads, -1))).flatten(1), x)
-
-
-class Indexer:
-    def __init__(self, load: Loader, cache_index: int, spec: LatentSpec, own: AttentionSpec) -> None:
-        backend, hidden, dim = load.backend, load.spec.hidden_size, own.head_dim
-        self._top, self._context = spec.top, load.spec.context
-        order = _channels(dim, spec.rotary_dim, spec.index_interleaved)
-        rows = (torch.arange(own.heads)[:, None] * dim + order).flatten()
-        self._queries = linear_of(backend, load.matrix("wq_b.weight", len(rows), spec.query_rank).taken(rows))
-        self._key = linear_of(backend, load.matrix("wk.weight", dim, hidden).taken(order))
-        self._weights = replace(load, quantization=None).linear({"weights_proj": own.heads}, hidden)
-        stored = (load.tensor(f"k_norm.{part}", dim)[order] for part in ("weight", "bias"))
-        self._gain, self._bias = (each.to(backend.device, backend.precise_dtype) for each in stored)
-        self.layer = AttentionLayer(cache_index, own)
-
-    def __call__(self, x: Tensor, low_rank_query: Tensor, view: View) -> Tensor:
-        """The scores' constant factors are left out, since they change no rank."""
-        key = F.layer_norm(self._key(x).to(self._gain.dtype), self._gain.shape, self._gain, self._bias, EPS)
-        qk = torch.cat([self._queries(low_rank_query), key.to(x.dtype)], 1)
-        return view.choose(self.layer, qk, self._weights(x), self._top, self._context)
+        is_sparse = spec.indexer or spec.shares_indexer
+        y = view.attend_chosen(self.layer, qk, view.chosen) if is_sparse else view.attend(self.layer, qk)
+        return self._output(self._expand(y.unflatten(1, (spec.heads, -1))).flatten(1), x if self._adds_input else None)

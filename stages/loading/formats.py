@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 PIECE_WEIGHTS = 1 << 21
 SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+EXPONENT_DTYPES = (torch.float8_e8m0fnu, torch.uint8)  # scales that are powers of two
 AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of a word's eight outputs lies
 MXFP4_GROUP = 32
 # Every e4m3 scale is exact in bfloat16, which the kernels read without a conversion.
@@ -73,7 +74,8 @@ class Module:
         group = self.block(self.inputs, groups)
         if group < min(LEAST_GROUP, self.inputs) or self.inputs % INPUTS_STEP:
             raise self.refusal(f"it has {self.inputs} inputs in groups of {group}")
-        return Packing(code, max(group, LEAST_GROUP), self.dtype(scales) or torch.float32, has_zeros)
+        dtype = torch.bfloat16 if self.dtype(scales) in EXPONENT_DTYPES else self.dtype(scales)
+        return Packing(code, max(group, LEAST_GROUP), dtype or torch.float32, has_zeros)
 
     def block(self, size: int, count: int) -> int:
         """Returns the power of two that cuts `size` into `count` blocks."""
@@ -106,12 +108,14 @@ def read_packed(module: Module, method: str | None) -> Matrix | None:
     if module.has("qweight") and method in ("awq", "gptq", "gptq_v2"):
         return _awq(module) if method == "awq" else _gptq(module, stored_less=method == "gptq")
     if module.has("blocks"):
-        return _mxfp4(module)
+        return _mxfp4(module, "blocks", (module.outputs, module.inputs // MXFP4_GROUP, MXFP4_GROUP // 2), "scales")
     if module.has("weight_scale_2") or module.has("weight_global_scale"):
         return _nvfp4(module)
     if module.has("weight_packed"):
         return _pack_quantized(module)
     scales = next(filter(module.has, ("weight_scale_inv", "weight_scale")), None)
+    if scales and module.dtype(scales) in EXPONENT_DTYPES and module.shape("weight")[-1:] == (module.inputs // 2,):
+        return _mxfp4(module, "weight", (module.outputs, module.inputs // 2), scales)
     return _scaled(module, scales) if scales else None
 
 
@@ -122,6 +126,11 @@ def _bytes(words: Tensor) -> Tensor:
 def _codes(words: Tensor, bits: int) -> Tensor:
     """Gives each code of these int32 rows a byte of its own."""
     return _bytes(words) if bits == 8 else split_nibbles(_bytes(words))
+
+
+def _powers(scales: Tensor) -> Tensor:
+    """A scale of one byte is an exponent with a bias of 127, as in bfloat16."""
+    return (scales.view(torch.uint8).short() << 7).view(torch.bfloat16) if scales.dtype in EXPONENT_DTYPES else scales
 
 
 def _words(rows: slice, bits: int) -> slice:
@@ -153,7 +162,7 @@ def _scaled(module: Module, scale_name: str) -> Matrix:
     """FP8 in any format, and compressed-tensors' int8. Despite its name, `weight_scale_inv` multiplies."""
     weight = module.claim("weight", (module.outputs, module.inputs), torch.float8_e4m3fn, torch.int8)
     is_integer = module.dtype("weight") == torch.int8
-    scales, groups = _grid(module, scale_name, *SCALE_DTYPES)
+    scales, groups = _grid(module, scale_name, *SCALE_DTYPES, *EXPONENT_DTYPES)
     zeros = (
         _grid(module, "weight_zero_point", torch.int8)[0] if is_integer and module.has("weight_zero_point") else None
     )
@@ -163,7 +172,7 @@ def _scaled(module: Module, scale_name: str) -> Matrix:
         return values.view(torch.uint8) ^ 128 if is_integer else values.view(torch.uint8)
 
     def piece(rows: slice) -> Packed:
-        return Packed(packing, unsigned(weight(rows)), scales(rows), unsigned(zeros(rows)) if zeros else None)
+        return Packed(packing, unsigned(weight(rows)), _powers(scales(rows)), unsigned(zeros(rows)) if zeros else None)
 
     return _regrouped(module, "weight_g_idx", piece, packing)
 
@@ -257,14 +266,12 @@ def _nvfp4(module: Module) -> Matrix:
     return module.matrix(piece, NVFP4)
 
 
-def _mxfp4(module: Module) -> Matrix:
-    """A scale is an exponent with a bias of 127, as in bfloat16."""
-    groups = module.inputs // MXFP4_GROUP
-    blocks = module.claim("blocks", (module.outputs, groups, MXFP4_GROUP // 2), torch.uint8)
-    scales = module.claim("scales", (module.outputs, groups), torch.uint8)
+def _mxfp4(module: Module, code_name: str, shape: tuple[int, ...], scale_name: str) -> Matrix:
+    codes = module.claim(code_name, shape, torch.uint8, torch.int8)
+    scales = module.claim(scale_name, (module.outputs, module.inputs // MXFP4_GROUP), *EXPONENT_DTYPES)
     packing = Packing(Code.FP4, MXFP4_GROUP, torch.bfloat16)
 
     def piece(rows: slice) -> Packed:
-        return Packed(packing, blocks(rows).flatten(1), (scales(rows).short() << 7).view(torch.bfloat16))
+        return Packed(packing, codes(rows).flatten(1).view(torch.uint8), _powers(scales(rows)))
 
     return module.matrix(piece, packing)

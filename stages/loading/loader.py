@@ -11,6 +11,8 @@ from torch import Tensor
 
 from spd.stages.backends.interface import Backend, Linear, Norm
 from spd.stages.backends.joined import CappedLinear, linear_of
+from spd.stages.loading.connections import ConnectedLinear, Connection, final_connection
+from spd.stages.loading.names import FINAL_MODULES
 from spd.stages.loading.weights import NOT_TEXT, Weights
 from spd.stages.spec import Gate, ModelSpec
 from spd.stages.weights.matrix import Matrix
@@ -51,6 +53,19 @@ class Loader:
     def norm(self, name: str, size: int) -> Norm:
         return self.backend.norm(self.tensor(f"{name}.weight", size), self.spec.eps, self.spec.norm_offset)
 
+    def input_norm(self, name: str) -> Norm | None:
+        """The norm in front of a layer's block. Gated streams are normalised already."""
+        return None if self.spec.streams and self.spec.streams.rank else self.norm(name, self.spec.hidden_size)
+
+    def stream_norm(self, name: str) -> Norm:
+        """A norm of each stream, with gains of its own. It takes [rows, streams, hidden]."""
+        gains = self.tensor(f"{name}.weight", self.spec.width).view(-1, self.spec.hidden_size)
+        return self.backend.norm(gains, self.spec.eps, self.spec.norm_offset)
+
+    def precise(self, name: str, *shape: int) -> Tensor:
+        """Returns a small tensor on the device, in float32 or wider."""
+        return self.tensor(name, *shape).to(self.backend.device, self.backend.precise_dtype)
+
     def linear(
         self, parts: dict[str, int], inputs: int, norm: Norm | None = None, bias: bool = False, gate: Gate = Gate.NONE
     ) -> Linear:
@@ -86,10 +101,16 @@ class LoadedModel(Loader):
         return norm
 
     @cached_property
+    def final_connection(self) -> Connection:
+        return final_connection(self)
+
+    @cached_property
     def lm_head(self) -> Linear:
-        """The LM head, which applies the final norm to its input first."""
+        """The LM head. It takes what the last layer passes on, and so includes the final connection and norm."""
         name = "lm_head" if self._has_lm_head or not self.spec.tied else f"{self.prefix}embed_tokens"
-        return self._capped(self._table(name, self.final_norm, is_packed=True))
+        streams = self.spec.streams
+        head = self._capped(self._table(name, None if streams and streams.rank else self.final_norm, is_packed=True))
+        return ConnectedLinear(self.final_connection, head) if streams else head
 
     @cached_property
     def embedding(self) -> Linear:
@@ -108,14 +129,17 @@ class LoadedModel(Loader):
         return self._capped(linear_of(self.backend, [quantised(rows, packing, self.backend.device)], self.final_norm))
 
     def activations(self, *shape: int) -> Tensor:
-        """Returns an uninitialised [*shape, hidden] tensor for activations, on the backend's device."""
+        """Returns an uninitialised [*shape, width] tensor for activations, on the backend's device."""
         backend = self.backend
-        return torch.empty(*shape, self.spec.hidden_size, dtype=backend.activation_dtype, device=backend.device)
+        return torch.empty(*shape, self.spec.width, dtype=backend.activation_dtype, device=backend.device)
 
     def report_unused(self) -> None:
         """Names the tensors that belong to no rank. Those that are left over in a rank's own modules are errors."""
         layers = "|".join(map(str, range(self.spec.num_layers)))
-        used = re.compile(rf"(lm_head|{re.escape(self.prefix)}(embed_tokens|norm|layers\.({layers})))\.|.*inv_freq$")
+        finals = "|".join(FINAL_MODULES if self.spec.streams else FINAL_MODULES[:1])
+        used = re.compile(
+            rf"(lm_head|{re.escape(self.prefix)}(embed_tokens|{finals}|layers\.({layers})))\.|.*inv_freq$"
+        )
         drafts = re.compile(rf"(.*\.)?mtp\.|{re.escape(self.prefix)}layers\.{self.spec.num_layers}\.")
         unused = sorted(name for name in self.weights.names if not used.match(name))
         unknown = [name for name in unused if not (NOT_TEXT.search(name) or drafts.match(name))]

@@ -25,3 +25,7 @@ class RandomWeights(Weights):
             yield noise.mul_(0.1).add_(1)
         else:  # Scaling by 1 / sqrt(inputs) keeps activations about the same size from layer to layer.
             yield noise if "embed" in name else noise.mul_(shape[-1] ** -0.5)
+
+    def indices(self, name: str, limit: int, *shape: int) -> Tensor:
+        generator = self._generator.manual_seed(crc32(name.encode()))
+        return torch.randint(limit, shape, generator=generator, device=generator.device).float()

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from spd.stages.errors import InputError, near_miss
+from spd.stages.loading.names import FINAL_MODULES, usual_name
 from spd.stages.loading.source import Source
 from spd.stages.loading.weights import Checkpoint, Weights
 from spd.stages.weights.matrix import Matrix
@@ -23,14 +24,16 @@ def is_finite(tensor: Tensor) -> bool:
     return all(each.isfinite() for each in tensor.aminmax())
 
 
-def spool(pairs: Iterable[Any], folder: Path, known: Collection[str], is_wanted: Callable[[str], bool]) -> list[str]:
+def spool(
+    pairs: Iterable[Any], folder: Path, family: str, known: Collection[str], is_wanted: Callable[[str], bool]
+) -> list[str]:
     """Writes the wanted tensors as a checkpoint's shards. Returns the names of all.
 
     Each is written before the next is drawn, since a trainer may gather that one into the same buffer.
     """
     names, files = list[str](), dict[str, str]()
     for pair in pairs:
-        name, tensor = _checked(pair, known)
+        name, tensor = _checked(pair, family, known)
         names.append(name)
         if is_wanted(name):
             if not is_finite(tensor := tensor.detach()):
@@ -43,10 +46,10 @@ def spool(pairs: Iterable[Any], folder: Path, known: Collection[str], is_wanted:
     return names
 
 
-def _checked(pair: Any, known: Collection[str]) -> tuple[str, Tensor]:
+def _checked(pair: Any, family: str, known: Collection[str]) -> tuple[str, Tensor]:
     if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
         raise InputError(f"Give a folder, or pairs of a name and a tensor, not {pair!r:.80}.")
-    name, tensor = pair
+    name, tensor = usual_name(family, pair[0]), pair[1]
     if not isinstance(tensor, Tensor) or tensor.is_meta or hasattr(tensor, "full_tensor"):
         raise InputError(f"{name} is not a whole tensor with values. Gather it first.")
     stem, *rest = name.partition(EXPERTS)  # transformers stacks the experts that a checkpoint keeps apart.
@@ -72,7 +75,8 @@ class Update(Checkpoint):
                 self.alias(name, other)
         self.given = set(self.names)
         restacked = tuple(name.partition(EXPERTS)[0] + EXPERTS for name in self.given if name not in loaded.names)
-        gaps = [f"{self.prefix}norm.weight"] if is_packed else [x for x in loaded.names if not x.startswith(restacked)]
+        final = tuple(f"{self.prefix}{name}." for name in FINAL_MODULES)
+        gaps = [x for x in loaded.names if (x.startswith(final) if is_packed else not x.startswith(restacked))]
         self.names = self.given.union(gaps)
         self._gap_shapes: dict[str, tuple[int, ...]] = {}
 

@@ -13,17 +13,20 @@ from torch import Tensor
 
 from spd.stages.errors import InputError
 from spd.stages.loading.formats import Module, read_packed
+from spd.stages.loading.names import usual_name
 from spd.stages.loading.source import Source
 from spd.stages.weights.matrix import Matrix
 from spd.stages.weights.schemes import read_scheme
 
+SINGLE_FILE = "model.safetensors"
 PIECE_ELEMENTS = 1 << 20
 # Mapped pages count as the process's memory until their file is closed, and opening it again is slow. So a shard is
 # opened about this many times.
 OPENINGS = 128
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 DTYPES = FLOATS | {
-    "F8_E4M3": torch.float8_e4m3fn, "I8": torch.int8, "U8": torch.uint8, "I32": torch.int32, "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu,
+    "I8": torch.int8, "U8": torch.uint8, "I32": torch.int32, "I64": torch.int64,
 }  # fmt: skip
 PREFIXES = ("model.language_model.", "language_model.model.", "model.")
 NOT_TEXT = re.compile(r"(^|\.)(visual|(vision|audio)_tower|embed_(vision|audio)|(multi_modal|mm)_projector)\.")
@@ -72,7 +75,7 @@ class Weights:
         """Counts a tensor as read that has no part in the result."""
         self._read.add(name)
 
-    def pieces(self, name: str, *shape: int, expert: tuple[int, int] | None = None) -> Iterator[Tensor]:
+    def stored_pieces(self, name: str, *shape: int, expert: tuple[int, int] | None = None) -> Iterator[Tensor]:
         """Checks the tensor's shape, and yields it in slices along its first dimension.
 
         With `expert`, (index, count), the tensor is a stack of `count` with this shape, and one of them is read.
@@ -80,10 +83,21 @@ class Weights:
         self.claim(name, (*(expert or ())[1:], *shape))
         step = max(1, PIECE_ELEMENTS // prod(shape[1:]))
         for start in range(0, shape[0], step):
-            piece = self.read(name, *(expert or ())[:1], slice(start, min(start + step, shape[0])))
+            yield self.read(name, *(expert or ())[:1], slice(start, min(start + step, shape[0])))
+
+    def pieces(self, name: str, *shape: int, expert: tuple[int, int] | None = None) -> Iterator[Tensor]:
+        """As `stored_pieces`, for a tensor that must not be quantised."""
+        for piece in self.stored_pieces(name, *shape, expert=expert):
             if piece.dtype not in FLOATS.values():
                 raise InputError(f"{name} is quantised ({piece.dtype}), but has no scales. Use another checkpoint.")
             yield piece
+
+    def indices(self, name: str, limit: int, *shape: int) -> Tensor:
+        """Returns whole numbers below `limit`. They come in float32, so that an update can leave them out as NaN."""
+        numbers = torch.cat(list(self.stored_pieces(name, *shape))).float()
+        if ((numbers < 0) | (numbers >= limit)).any():
+            raise InputError(f"{name} in {self.origin} has numbers outside 0 to {limit - 1}. Use another checkpoint.")
+        return numbers
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         return torch.cat(list(self.pieces(name, *shape)))
@@ -147,7 +161,7 @@ class Overlay(Weights):
 class Checkpoint(Weights):
     """A model's safetensors, single or sharded. A shard is fetched when a tensor in it is first read."""
 
-    def __init__(self, source: Source, single: str = "model.safetensors") -> None:
+    def __init__(self, source: Source, single: str = SINGLE_FILE) -> None:
         self._source = source
         self._open_name, self._mapped, self._most_mapped = "", 0, 0
         self._open_file: Any = None
@@ -157,7 +171,9 @@ class Checkpoint(Weights):
                 f"{source.name} has no {single} and no index of shards. Pickled weights are not "
                 "loaded: convert them with save_pretrained."
             )
-        self._stored_as: dict[str, str] = {}
+        raw = source.read_json("config.json") if single == SINGLE_FILE else {}
+        self._stored_as = {usual_name(raw.get("model_type"), name): name for name in self._files}
+        self._files = {name: self._files[stored] for name, stored in self._stored_as.items()}
         super().__init__(source.name, self._files)
         self.prefix = next((each for each in PREFIXES if any(name.startswith(each) for name in self.names)), "model.")
         for name in [name for name in self.names if name.startswith("language_model.lm_head.")]:
@@ -166,7 +182,7 @@ class Checkpoint(Weights):
 
     def alias(self, name: str, stored: str) -> None:
         """Makes the tensor `stored` readable as `name` too."""
-        self._files[name], self._stored_as[name] = self._files[stored], stored
+        self._files[name], self._stored_as[name] = self._files[stored], self._stored_as[stored]
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._stored(name).get_shape())
@@ -196,7 +212,7 @@ class Checkpoint(Weights):
     def _stored(self, name: str) -> Any:
         filename = self._files[self._present(name)]
         try:
-            return self._open(filename).get_slice(self._stored_as.get(name, name))
+            return self._open(filename).get_slice(self._stored_as[name])
         except SafetensorError as error:
             raise InputError(f"{self._source.require(filename)} is damaged ({error}). Fetch it again.") from error
 
@@ -209,7 +225,7 @@ class Checkpoint(Weights):
         return self._open_file
 
 
-def weight_files(source: Source, single: str = "model.safetensors") -> dict[str, str]:
+def weight_files(source: Source, single: str = SINGLE_FILE) -> dict[str, str]:
     """Maps each tensor to the file that it is read from.
 
     Beside the `single` file, an index adds its other files, such as an MTP layer's. But it may be left over from an

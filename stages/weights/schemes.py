@@ -14,6 +14,7 @@ from spd.stages.weights.packed import LEAST_GROUP
 
 REMEDY = "Use its FP8, compressed-tensors, AWQ, GPTQ, MXFP4 or NVFP4 checkpoint, or a plain one with quantization=."
 COMPRESSED_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision")
+MXFP4_BITS = 4.5
 NVFP4_FORMAT, NVFP4_GROUP = "nvfp4-pack-quantized", 16
 # The bits per weight of ModelOpt's kinds, with the scales as we hold them
 MODELOPT_BITS = {"FP8": 8, "FP8_PER_CHANNEL_PER_TOKEN": 8, "FP8_PB_WO": 8.25, "NVFP4": 5, "W4A16_NVFP4": 5}
@@ -31,7 +32,7 @@ def read_scheme(raw: dict[str, Any]) -> Scheme | None:
     method = str(method).lower().replace("_tensors", "-tensors")
     _require(method in READERS, method)
     try:
-        return READERS[method](config)
+        return READERS[method]({"expert_dtype": raw.get("expert_dtype")} | config)
     except (AttributeError, TypeError, KeyError, re.error) as error:
         raise InputError(f"The model's {method} settings are not valid ({error!r}). Download it again.") from error
 
@@ -86,7 +87,9 @@ def _fp8(config: dict[str, Any]) -> Scheme:
     _require(config.get("fmt", "e4m3") in ("e4m3", "float8_e4m3fn"), f"fp8 in the format {config.get('fmt')}")
     rows, group = config.get("weight_block_size") or (1, None)
     _require(rows.bit_count() == 1, f"fp8 in blocks of {rows} rows")
-    return Scheme("fp8", _unless_skipped(_per_weight("fp8", 8, group, 32), config))
+    bits = _unless_skipped(_per_weight("fp8", 8, group, 32), config)
+    has_fp4 = config["expert_dtype"] == "fp4"
+    return Scheme("fp8", lambda name: MXFP4_BITS if has_fp4 and ".experts." in name else bits(name))
 
 
 def _fbgemm_fp8(config: dict[str, Any]) -> Scheme:
@@ -162,7 +165,7 @@ def _matcher(entries: Iterable[str]) -> Callable[[str], bool]:
 
 
 def _mxfp4(_: dict[str, Any]) -> Scheme:
-    return Scheme("mxfp4", lambda name: 4.5 if ".experts." in name else 0)
+    return Scheme("mxfp4", lambda name: MXFP4_BITS if ".experts." in name else 0)
 
 
 READERS: dict[str, Callable[[dict[str, Any]], Scheme | None]] = {

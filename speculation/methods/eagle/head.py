@@ -9,8 +9,8 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from spd.stages.backends.grouped import cache_for
-from spd.stages.backends.interface import AttentionLayer, Linear, Shapes, View
+from spd.stages.backends.grouped import Cached, cache_for
+from spd.stages.backends.interface import Linear, Shapes, View
 from spd.stages.backends.runner import Runner
 from spd.stages.loading.loader import LoadedModel
 from spd.stages.packet import CacheSize
@@ -19,7 +19,7 @@ from spd.stages.spec import ModelSpec
 
 class StepNetwork(ABC):
     spec: ModelSpec  # The spec of its own layers.
-    cached: list[AttentionLayer]
+    cached: list[Cached]
     lm_head: Linear  # It takes `step`'s output.
     token_ids: Tensor
 
@@ -40,13 +40,13 @@ class StepHead:
     ) -> None:
         backend, spec = target.backend, network.spec
         self._network, self.lm_head, self.token_ids = network, network.lm_head, network.token_ids
-        self.features = backend.zeros(taps, row_numbers, target.spec.hidden_size, dtype=backend.activation_dtype)
+        self.features = backend.zeros(taps, row_numbers, target.spec.width, dtype=backend.activation_dtype)
         # The outputs of earlier passes, by *place*. Place 0 takes those that nobody will read.
-        self._outputs = backend.zeros(places, spec.hidden_size, dtype=backend.activation_dtype)
+        self._outputs = backend.zeros(places, spec.width, dtype=backend.activation_dtype)
         cache = cache_for(backend, network.cached, size, keeps_tables=False)
         # One pass may include every row in flight, plus the finished rows of one packet.
         most_rows = min(row_numbers, size.max_rows + size.states * size.lookahead)
-        self.runner = Runner(backend, cache, size, self._compute, self._shapes, spec.hidden_size, most_rows=most_rows)
+        self.runner = Runner(backend, cache, size, self._compute, self._shapes, spec.width, most_rows=most_rows)
 
     def logits(self, outputs: Tensor, probes: Tensor) -> Tensor:
         return self.lm_head(outputs)

@@ -3,15 +3,15 @@
 from math import ceil
 
 from spd.speculation.method import Method, MethodSetup, Needs
+from spd.speculation.methods.eagle.head import StepNetwork
 from spd.speculation.methods.eagle.stepping import stepping
-from spd.speculation.methods.mtp.network import MtpNetwork, find_mtp, mtp_mixer
+from spd.speculation.methods.mtp.network import find_mtp, load_network, mtp_mixer
 from spd.stages.errors import InputError
 from spd.stages.loading.loader import LoadedModel
-from spd.stages.loading.weights import Checkpoint
+from spd.stages.loading.weights import SINGLE_FILE, Checkpoint
 
 reads = ("passes",)
 
-SINGLE_FILE = "model.safetensors"
 COUNT_KEYS = ("mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_layers")
 
 
@@ -38,12 +38,16 @@ def from_settings(setup: MethodSetup) -> Method:
     )
     cached = ceil(mtp_mixer(spec).token_bytes(1) / spec.attention.token_bytes(1))
     needs = Needs(
-        taps=[spec.num_layers], stored_parameters=stored, cached_layers=cached, unproven="The model's MTP layer"
+        taps=[spec.num_layers],
+        stored_parameters=stored,
+        reads_streams=True,
+        cached_layers=cached,
+        unproven="The model's MTP layer",
     )
     return stepping("mtp", setup, _network, needs, active + spec.lm_head_cost)
 
 
-def _network(target: LoadedModel) -> MtpNetwork:
+def _network(target: LoadedModel) -> StepNetwork:
     if (names := find_mtp(target.weights, target.spec)) is None:
         raise InputError(f"{target.weights.origin} lacks its MTP layer. Use speculation=lookup.")
-    return MtpNetwork(names, target)
+    return load_network(names, target)

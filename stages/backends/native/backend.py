@@ -32,7 +32,7 @@ def huge_pages(size: int) -> Tensor:
 
 
 class NativeBackend(TorchBackend):
-    """Runs linear maps, attention and sampling in C++. Expert routing and the recurrence still run in PyTorch."""
+    """Runs linear maps, attention and sampling in C++. Routing, the recurrence, records and streams run in PyTorch."""
 
     def __init__(self, dtype: torch.dtype, avx2: bool = True) -> None:
         if native.MISSING:

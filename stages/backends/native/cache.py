@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from math import ceil
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from spd.stages.backends import native
-from spd.stages.backends.interface import AttentionLayer, Backend, Cache, DenseLayer, Fused, View
+from spd.stages.backends.interface import AttentionLayer, Backend, Cache, Chosen, DenseLayer, Fused, View
 from spd.stages.backends.native.arguments import PANEL, SAME_SIZE, STORAGE, address
-from spd.stages.packet import Ints, Packet
+from spd.stages.packet import HORIZON, TAIL_LENGTH, TAIL_START, Ints, Packet
 from spd.stages.rotary import ropes_on
 from spd.stages.weights.packed import Code
 
@@ -102,20 +103,17 @@ class NativeView(View):
         self.layout = start + 4 * rows, tables, start + 4 * tails
 
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
-        if layer.spec.latent is None:
-            return self._call(native.kernels.attention, layer, qkv)
-        return self._call(native.kernels.latent, layer, qkv, (0, 0, 0))
+        return self._attend(layer, qkv, self.layout)
 
-    def choose(self, layer: AttentionLayer, qk: Tensor, weights: Tensor, top: int, context: int) -> Tensor:
-        chosen = torch.empty(len(qk), top, dtype=torch.int32)
-        self._call(native.kernels.latent, layer, qk, (address(weights, layer.spec.heads), chosen.data_ptr(), top))
-        return chosen
+    def attend_chosen(self, layer: AttentionLayer, qkv: Tensor, chosen: Chosen) -> Tensor:
+        """To the kernels, each row sees nothing but a tail, which is its chosen slots."""
+        rows, counts = self._packet.rows.copy(), chosen.counts.numpy()
+        rows[:, HORIZON], rows[:, TAIL_LENGTH] = counts - 1, counts
+        rows[:, TAIL_START] = np.arange(len(rows)) * chosen.slots.stride(0)
+        return self._attend(layer, qkv, (rows.ctypes.data, 0, chosen.slots.data_ptr()))
 
-    def attend_chosen(self, layer: AttentionLayer, qk: Tensor, chosen: Tensor) -> Tensor:
-        return self._call(native.kernels.latent, layer, qk, (0, chosen.data_ptr(), chosen.shape[1]))
-
-    def _call(self, kernel: Any, layer: AttentionLayer, qkv: Tensor, *sparsity: tuple[int, int, int]) -> Tensor:
+    def _attend(self, layer: AttentionLayer, qkv: Tensor, layout: tuple[int, int, int]) -> Tensor:
         rows, fixed, (inputs, outputs) = self._packet.size, self._cache.arguments(layer), self._cache.widths
         y = qkv.new_empty((rows, outputs))
-        kernel(fixed, address(qkv, inputs), y.data_ptr(), self.layout, rows, torch.get_num_threads(), *sparsity)
+        native.kernels.attention(fixed, address(qkv, inputs), y.data_ptr(), layout, rows, torch.get_num_threads())
         return y

@@ -11,7 +11,7 @@
 #include <vector>
 
 // Raise this whenever an argument list or a layout changes, here and in __init__.py.
-constexpr int kInterfaceVersion = 5;
+constexpr int kInterfaceVersion = 6;
 
 // A matrix is stored in panels of 16 outputs: [outputs / 16][inputs][16]. In a KV cache block, each head's keys form
 // one panel, with the 16 slots as its outputs.
@@ -19,7 +19,7 @@ constexpr int kPanel = 16;
 
 // The last four are the packed forms of stages/weights/packed.py. A KV cache may be in kFp8 too.
 enum Storage { kFloat32, kBFloat16, kFloat16, kInt8, kInt4, kFp8, kFp4 };
-enum Gate { kNoGate, kSilu, kGelu, kClamped };  // see stages/spec.py
+enum Gate { kNoGate, kSilu, kGelu, kClamped, kLimited };  // see stages/spec.py
 
 // x is processed in blocks of about this many floats, which fit the L2 cache.
 constexpr int kBlockFloats = 64 * 1024;
@@ -65,13 +65,6 @@ struct AttentionCall {
   const int32_t* tables;
   const int32_t* tails;
   int rows, threads;
-};
-
-// The further arguments of sparse attention. With `weights`, the call fills `chosen`. Otherwise it attends over it.
-struct Sparsity {
-  const float* weights;  // [rows][heads], or null
-  int32_t* chosen;       // [rows][top], or null if a row reads all of its positions
-  int top;
 };
 
 // The arguments of a decoder layer's five kernel calls that are the same for every packet.
@@ -129,7 +122,7 @@ struct PackedProduct {
 struct Kernels {
   void (*linear)(const LinearCall&);
   void (*attention)(const AttentionCall&);
-  void (*latent)(const AttentionCall&, const Sparsity&);
+  void (*latent)(const AttentionCall&);
   void (*layers)(const LayersCall&);
   float (*read_through)(const char* memory, long bytes, int streams, int threads);
   void (*choose)(const ChoiceCall&, int64_t* chosen);

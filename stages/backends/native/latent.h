@@ -1,4 +1,4 @@
-// Attention with one KV head, whose values are the last dimensions of its keys, and the indexer of sparse attention.
+// Attention with one KV head, whose values are the last dimensions of its keys.
 //
 // All heads read each key. So the keys are gathered into panels of float32, in the order of their positions, and the
 // linear kernel does the rest. A result therefore does not depend on the slots in which the keys lie.
@@ -21,10 +21,8 @@ inline float widened(T x) {
 }
 
 // Lists the slots that row r reads.
-inline void find_slots(const AttentionCall& c, const Sparsity& s, long r, std::vector<int32_t>& slots) {
+inline void find_slots(const AttentionCall& c, long r, std::vector<int32_t>& slots) {
   static thread_local std::vector<Run> runs;
-  if (s.chosen && !s.weights)
-    return slots.assign(s.chosen + r * s.top, s.chosen + r * s.top + std::min(s.top, c.layout[r].horizon + 1));
   find_runs(c, c.layout[r], runs);
   slots.clear();
   for (const Run& run : runs)
@@ -69,33 +67,8 @@ void attend_latent(const AttentionCall& c, const T* keys, const std::vector<int3
   }
 }
 
-// See `View.choose` in ../interface.py.
 template <class T>
-void choose_slots(const AttentionCall& c, const Sparsity& s, const T* keys, std::vector<int32_t>& slots, long r) {
-  static thread_local std::vector<float> scratch;
-  const long length = slots.size(), padded = round_up(length, kPanel);
-  if (length > s.top) {
-    float* scores = at_least(scratch, 2 * padded + c.heads * kPanel);
-    float *ranked = scores + padded, *part = ranked + padded;
-    for (long first = 0; first < length; first += kPanel) {
-      score_panel(c, keys, slots, first, c.qkv + r * (c.heads + 1) * c.head_dim, c.heads, part, kPanel);
-      for (int lane = 0; lane < kPanel; ++lane) {
-        float sum = 0;
-        for (int h = 0; h < c.heads; ++h) sum += std::max(part[h * kPanel + lane], 0.0f) * s.weights[r * c.heads + h];
-        ranked[first + lane] = scores[first + lane] = std::isnan(sum) ? 0 : sum;
-      }
-    }
-    std::nth_element(ranked, ranked + s.top - 1, ranked + length, std::greater<float>());
-    const float least = ranked[s.top - 1];
-    long ties = std::count(ranked, ranked + s.top, least), taken = 0;
-    for (long i = 0; i < length; ++i)
-      if (scores[i] > least || (scores[i] == least && ties-- > 0)) slots[taken++] = slots[i];
-  }
-  std::copy_n(slots.begin(), std::min<long>(length, s.top), s.chosen + r * s.top);
-}
-
-template <class T>
-void latent_on(const AttentionCall& c, const Sparsity& s, T* keys) {
+void latent_on(const AttentionCall& c, T* keys) {
   const int size = c.head_dim;
 #pragma omp parallel for num_threads(c.threads) if (c.threads > 1 && c.rows >= 8)
   for (long r = 0; r < c.rows; ++r) {
@@ -106,20 +79,19 @@ void latent_on(const AttentionCall& c, const Sparsity& s, T* keys) {
       narrow(std::fabs(key) < kOverflow<T> ? key : NAN, keys + (long)c.layout[r].slot * size + d);
     }
   }
-  const int shares = s.weights ? 1 : std::clamp(c.threads / c.rows, 1, c.heads);  // of a row's heads
+  const int shares = std::clamp(c.threads / c.rows, 1, c.heads);  // of a row's heads
 #pragma omp parallel for num_threads(c.threads) schedule(static, 1) if (c.threads > 1)
   for (long task = 0; task < (long)c.rows * shares; ++task) {
     static thread_local std::vector<int32_t> slots;
     const long r = task / shares, from = c.heads * (task % shares) / shares, to = c.heads * (task % shares + 1) / shares;
-    find_slots(c, s, r, slots);
-    if (s.weights) choose_slots(c, s, keys, slots, r);
-    else attend_latent(c, keys, slots, r, from, to - from);
+    find_slots(c, r, slots);
+    attend_latent(c, keys, slots, r, from, to - from);
   }
 }
 
-void latent(const AttentionCall& c, const Sparsity& s) {
-  if (c.storage == kBFloat16) latent_on(c, s, (BFloat16*)c.keys);
-  else if (c.storage == kFloat16) latent_on(c, s, (Half*)c.keys);
-  else if (c.storage == kFp8) latent_on(c, s, (Fp8*)c.keys);
-  else latent_on(c, s, (float*)c.keys);
+void latent(const AttentionCall& c) {
+  if (c.storage == kBFloat16) latent_on(c, (BFloat16*)c.keys);
+  else if (c.storage == kFloat16) latent_on(c, (Half*)c.keys);
+  else if (c.storage == kFp8) latent_on(c, (Fp8*)c.keys);
+  else latent_on(c, (float*)c.keys);
 }

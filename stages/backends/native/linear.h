@@ -61,6 +61,10 @@ inline Vec gated(Vec gate, Vec up, int kind) {
     up = (up > 7.0f ? splat(7) : up < -7.0f ? splat(-7) : up) + 1.0f;
     argument = 1.702f * gate;
   }
+  if (kind == kLimited) {
+    argument = gate = gate > 10.0f ? splat(10) : gate;
+    up = up > 10.0f ? splat(10) : up < -10.0f ? splat(-10) : up;
+  }
   return gate / (1.0f + exponential(-argument)) * up;
 }
 

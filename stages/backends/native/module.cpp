@@ -65,17 +65,7 @@ PyObject* attention(PyObject*, PyObject* args) {
   if (!PyArg_ParseTuple(args, ATTENTION_FORMAT "nn(nnn)ii", ATTENTION_FIELDS(c), &c.qkv, &c.y, &c.layout,
                         &c.tables, &c.tails, &c.rows, &c.threads))
     return nullptr;
-  return without_gil([&] { kernels(avx2).attention(c); });
-}
-
-PyObject* latent(PyObject*, PyObject* args) {
-  AttentionCall c;
-  Sparsity s;
-  int avx2;
-  if (!PyArg_ParseTuple(args, ATTENTION_FORMAT "nn(nnn)ii(nni)", ATTENTION_FIELDS(c), &c.qkv, &c.y, &c.layout,
-                        &c.tables, &c.tails, &c.rows, &c.threads, &s.weights, &s.chosen, &s.top))
-    return nullptr;
-  return without_gil([&] { kernels(avx2).latent(c, s); });
+  return without_gil([&] { (c.values ? kernels(avx2).attention : kernels(avx2).latent)(c); });
 }
 
 // Returns one LayerPlan as bytes. Python concatenates the plans of a stage's layers and passes them to `layers`.
@@ -136,7 +126,6 @@ PyObject* rank(PyObject*, PyObject* args) {
 
 PyMethodDef methods[] = {{"linear", linear, METH_VARARGS, nullptr},
                          {"attention", attention, METH_VARARGS, nullptr},
-                         {"latent", latent, METH_VARARGS, nullptr},
                          {"plan_layer", plan_layer, METH_VARARGS, nullptr},
                          {"layers", layers, METH_VARARGS, nullptr},
                          {"read_through", read_through, METH_VARARGS, nullptr},

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from spd.stages.backends.interface import AttentionLayer, View
+from spd.stages.backends.interface import AttentionLayer, Chosen, View
 from spd.stages.backends.paged import PagedCache
 from spd.stages.packet import HORIZON, POSITION, SLOT, TABLE_START, TAIL_LENGTH, TAIL_START, Ints, Packet
 from spd.stages.rotary import cos_sin, rotate
@@ -121,16 +121,6 @@ class MaskedKeys:
             y = F.scaled_dot_product_attention(q, keys, values, mask, scale=layer.spec.score_scale / sqrt(dim))
         return y.reshape(batch, heads, rows, -1).transpose(1, 2)
 
-    def choose(self, cache: SdpaCache, layer: AttentionLayer, q: Tensor, weights: Tensor, top: int) -> Tensor:
-        """`View.choose` for a batch of one. The keys that a row sees stand in the order of their positions."""
-        (slots,), (visible,), precise = self.slots, self.visible, cache.backend.precise_dtype
-        keys, scores = cache.read(layer, 0, slots)[:, 0].to(precise), visible.new_zeros(visible.shape, dtype=precise)
-        for query, weight in zip(q.to(precise).unbind(1), weights.to(precise).unbind(1), strict=True):
-            scores += (query @ keys.T).relu_() * weight[:, None]
-        best = scores.nan_to_num().where(visible, -torch.inf).argsort(dim=1, descending=True, stable=True)[:, :top]
-        in_order = best.where(visible.gather(1, best), len(slots) - 1).sort().values
-        return F.pad(slots[in_order], (0, top - best.shape[1])).int()
-
     def _within(self, window: int) -> tuple[Tensor, Tensor]:
         """Returns the slots and the mask for a sliding window.
 
@@ -156,7 +146,7 @@ def _take_over_nans(q: Tensor, keys: Tensor, visible: Tensor) -> Tensor:
 class PagedView(View):
     def __init__(self, cache: SdpaCache, packet: Packet) -> None:
         self.cache = cache
-        positions, self._slots, self._horizons = cache.backend.upload(packet.rows[:, [POSITION, SLOT, HORIZON]].T)
+        positions, self._slots = cache.backend.upload(packet.rows[:, [POSITION, SLOT]].T)
         self._positions = positions
         self._cos_sin = {rope: cos_sin(positions, *own, cache.backend.dtype) for rope, own in cache.ropes.items()}
 
@@ -179,6 +169,8 @@ class PagedView(View):
         if spec.latent is None:
             self.cache.write(layer, 0, self._slots, k + (v - v))
             self.cache.write(layer, 1, self._slots, v.nan_to_num(0.0, 0.0, 0.0))
+        elif spec.latent == spec.head_dim:
+            self.cache.write(layer, 0, self._slots, k)
         else:
             k, v = k.tensor_split([spec.head_dim - spec.latent], 2)
             self.cache.write(layer, 0, self._slots, torch.cat([k + (v - v).sum(2, True), v.nan_to_num(0.0)], 2))
@@ -199,13 +191,10 @@ class SegmentView(PagedView):
         parts = zip(self._keys, q[None].split(self._sizes, 1), strict=True)
         return torch.cat([keys.attend(self.cache, layer, part) for keys, part in parts], 1)
 
-    def choose(self, layer: AttentionLayer, qk: Tensor, weights: Tensor, top: int, context: int) -> Tensor:
-        parts = zip(self._keys, self._store(layer, qk).split(self._sizes), weights.split(self._sizes), strict=True)
-        return torch.cat([keys.choose(self.cache, layer, q, own, top) for keys, q, own in parts])
-
-    def attend_chosen(self, layer: AttentionLayer, qk: Tensor, chosen: Tensor) -> Tensor:
-        distance = self._horizons[:, None, None] - torch.arange(chosen.shape[1], device=qk.device)
-        slots = chosen.where(distance[:, 0] >= 0, chosen[:, :1])  # Even a masked NaN would spoil SDPA's result.
-        parts = zip(*(x.split(SPARSE_ROWS) for x in (slots, distance, self._store(layer, qk)[:, None])), strict=True)
+    def attend_chosen(self, layer: AttentionLayer, qkv: Tensor, chosen: Chosen) -> Tensor:
+        slots, counts = chosen
+        distance = counts[:, None, None] - 1 - torch.arange(slots.shape[1], device=qkv.device)
+        slots = slots.where(distance[:, 0] >= 0, slots[:, :1])  # Even a masked NaN would spoil SDPA's result.
+        parts = zip(*(x.split(SPARSE_ROWS) for x in (slots, distance, self._store(layer, qkv)[:, None])), strict=True)
         results = [MaskedKeys(own, apart >= 0, apart, 0).attend(self.cache, layer, q) for own, apart, q in parts]
         return torch.cat(results).flatten(1)

@@ -17,12 +17,14 @@ from spd.stages.backends.interface import (
     RecurrentCache,
     RoutedExperts,
 )
+from spd.stages.backends.records import Records
 from spd.stages.backends.sampler import SamplerKernels
 from spd.stages.backends.torch.attention import SdpaCache
 from spd.stages.backends.torch.delta import TorchRecurrentCache
 from spd.stages.backends.torch.experts import GroupedExperts
 from spd.stages.backends.torch.flash import FLASH_BLOCK_SIZE, FlashCache
 from spd.stages.backends.torch.linear import TorchLinear, fill
+from spd.stages.backends.torch.records import TorchRecordCache
 from spd.stages.backends.torch.sampler import TorchSampler
 from spd.stages.mixers import DeltaSpec
 from spd.stages.packet import CacheSize
@@ -55,6 +57,9 @@ class TorchBackend(Backend):
 
     def cache(self, layers: Sequence[AttentionLayer], blocks: int) -> Cache:
         return (FlashCache if self.flash else SdpaCache)(self, layers, blocks)
+
+    def records(self, layers: Sequence[Records], blocks: int, spare_blocks: int, kin: Sequence[Records] = ()) -> Cache:
+        return TorchRecordCache(self, layers, blocks, spare_blocks)
 
     def experts(
         self, spec: ModelSpec, weights: Sequence[ExpertWeights], score_bias: Tensor | None = None

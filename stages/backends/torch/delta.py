@@ -22,9 +22,11 @@ def delta_rule(
 ) -> tuple[Tensor, Tensor]:
     """T steps of  S <- decay S;  S <- S + k (beta (v - k S));  y = q S,  solved at once.
 
-    q, k, v: [batch, heads, T, dim]. log_decay, beta: [batch, heads, T, 1]. state: [batch, heads, key dim,
+    q, k, v: [batch, heads, T, dim]. log_decay, beta: [batch, heads, T, 1 or dim]. state: [batch, heads, key dim,
     value dim]. Returns every y, and the state after the leading steps that `kept` [batch, 1, T, 1] marks, if any.
     """
+    if log_decay.shape[-1] > 1:
+        return _step_by_step(q, k, v, log_decay, beta, state, kept)
     total = log_decay.cumsum(-2)
     between = (total - total.mT).clamp(max=0).exp().tril()  # decay from step j to step i
     since_start = total.exp()
@@ -36,6 +38,20 @@ def delta_rule(
         return y, state
     end = (log_decay * kept).sum(-2, keepdim=True)
     return y, end.exp() * state + (k * (end - total).clamp(max=0).exp() * kept).mT @ updates
+
+
+def _step_by_step(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, kept: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """`delta_rule` with a decay for each key channel."""
+    outputs, after, decay = [], state, log_decay.exp()
+    for step in range(q.shape[2]):
+        query, key, value, own_decay, rate = (x[:, :, step, None] for x in (q, k, v, decay, beta))
+        state = state * own_decay.mT
+        state = state + key.mT * (rate * (value - key @ state))
+        outputs.append(query @ state)
+        after = after if kept is None else state.where(kept[:, :, step, None].bool(), after)
+    return torch.cat(outputs, 2), after
 
 
 class TorchRecurrentCache(RecurrentCache):
@@ -60,7 +76,7 @@ class TorchRecurrentCache(RecurrentCache):
         self.allocate()
         backend.recurrent_caches.add(self)
         self.fused: Callable[..., Any] | None = None
-        if backend.device.type == "cuda" and backend.dtype.itemsize == 2 and find_spec("fla"):
+        if backend.device.type == "cuda" and backend.dtype.itemsize == 2 and not spec.decay_floor and find_spec("fla"):
             from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
             self.fused = chunk_gated_delta_rule
@@ -116,7 +132,8 @@ class TorchRecurrentCache(RecurrentCache):
         if (branches := inputs.get("delta_branches")) is not None:
             own = branches[:, 0]
             y[own] = self._run_branches(layer, branches, inputs["delta_paths"][own], mixed[own])
-        return (layer.norm(y).flatten(1) * F.silu(gate.to(y.dtype))).to(projected.dtype)
+        activation = torch.sigmoid if self._spec.sigmoid_gate else F.silu
+        return (layer.norm(y).flatten(1) * activation(gate.to(y.dtype))).to(projected.dtype)
 
     def _recall(self, layer: DeltaLayer, state: Tensor | int, positions: Tensor) -> Tensor:
         """Reads the inputs at these positions from the ring. Positions before 0 give zeros, to pad the convolution."""
@@ -127,15 +144,16 @@ class TorchRecurrentCache(RecurrentCache):
         """Turns [batch, kernel - 1 + T, inputs] into the q, k, v, log decay and beta that `delta_rule` takes."""
         spec, heads = self._spec, self._spec.value_heads
         values = heads * spec.value_dim
-        qkv, b, a = mixed.to(self._states.dtype).split([spec.channels, heads, heads], -1)
+        qkv, b, a = mixed.to(self._states.dtype).split([spec.channels, heads, heads * spec.decays], -1)
         qkv = F.silu((qkv.unfold(1, spec.kernel, 1) * layer.convolution).sum(-1))
         qk = qkv[..., :-values].unflatten(-1, (2, spec.key_heads, 1, -1))
         qk = qk * (qk.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
         q, k = qk.expand(-1, -1, -1, -1, heads // spec.key_heads, -1).flatten(3, 4).unbind(2)
         v = qkv[..., -values:].unflatten(-1, (heads, -1))
         b, a = (x[:, spec.kernel - 1 :] for x in (b, a))
-        log_decay = layer.rate * F.softplus(a + layer.step_bias)
-        steps = (q * spec.key_dim**-0.5, k, v, log_decay[..., None], b.sigmoid()[..., None])
+        a, rate = (a + layer.step_bias).unflatten(-1, (heads, -1)), layer.rate[:, None]
+        log_decay = spec.decay_floor * (-rate * a).sigmoid() if spec.decay_floor else rate * F.softplus(a)
+        steps = (q * spec.key_dim**-0.5, k, v, log_decay, b.sigmoid()[..., None])
         return [x.transpose(1, 2) for x in steps]
 
     def _run_short(self, layer: DeltaLayer, segments: Tensor, length: int) -> Tensor:

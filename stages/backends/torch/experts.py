@@ -6,9 +6,11 @@ from typing import Generic
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from spd.stages.backends.interface import Backend, ExpertWeights, Linear, RoutedExperts
 from spd.stages.backends.joined import linear_of
+from spd.stages.backends.precision import widened
 from spd.stages.backends.torch.linear import Held, TorchLinear
 from spd.stages.spec import Gate, ModelSpec
 from spd.stages.weights.packed import Weight
@@ -22,19 +24,20 @@ class Stack(Generic[Held]):
     bias: Tensor | None  # [experts, outputs]
 
 
-def route(spec: ModelSpec, logits: Tensor, score_bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Returns each row's experts' weights and indices, [rows, active]. With a `score_bias`, the scores are sigmoids."""
+def route(spec: ModelSpec, logits: Tensor, score_bias: Tensor | None, given: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Returns each row's experts' weights and indices, [rows, active]. Without a `score_bias`, it takes a softmax."""
     if score_bias is None:
         shares, chosen = logits.softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32)).topk(
             spec.active_experts
         )
     else:
-        scores = logits.double().sigmoid().to(score_bias.dtype)  # float32's sigmoid would round by the batch
+        wide = widened(logits)
+        scores = (F.softplus(wide).sqrt() if spec.softplus_scores else wide.sigmoid()).to(score_bias.dtype)
         ranking = (scores + score_bias).unflatten(1, (spec.expert_groups, -1))
         if spec.active_groups < spec.expert_groups:  # A group is as good as its two best experts together.
             worst = ranking.topk(2).values.sum(2).topk(spec.expert_groups - spec.active_groups, largest=False).indices
             ranking = ranking.scatter(1, worst[..., None].expand(-1, -1, ranking.shape[2]), -torch.inf)
-        chosen = ranking.flatten(1).topk(spec.active_experts).indices
+        chosen = ranking.flatten(1).topk(spec.active_experts).indices if given is None else given.long()
         shares = scores.gather(1, chosen)
     if spec.normalise_experts:
         shares = shares / shares.sum(-1, keepdim=True)
@@ -73,8 +76,8 @@ class GroupedExperts(RoutedExperts):
 
         return [(of(gate_up, index, spec.gate), of(down, index, Gate.NONE)) for index in range(spec.experts)]
 
-    def __call__(self, x: Tensor, router_logits: Tensor) -> Tensor:
-        shares, chosen = route(self._spec, router_logits, self._score_bias)
+    def __call__(self, x: Tensor, router_logits: Tensor, given: Tensor | None = None) -> Tensor:
+        shares, chosen = route(self._spec, router_logits, self._score_bias, given)
         shares = shares if self.scales is None else shares * self.scales[chosen]
         return (self._outputs(x, chosen) * shares.to(x.dtype)[..., None]).sum(1)
 

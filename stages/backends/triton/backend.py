@@ -21,14 +21,18 @@ from spd.stages.backends.interface import (
     RecurrentCache,
     RoutedExperts,
 )
+from spd.stages.backends.records import Records
 from spd.stages.backends.sampler import SamplerKernels
+from spd.stages.backends.streams import StreamKernels
 from spd.stages.backends.torch.backend import TorchBackend
 from spd.stages.backends.torch.linear import fill
 from spd.stages.backends.triton.checks.attention import check_attention
 from spd.stages.backends.triton.checks.base import summary
 from spd.stages.backends.triton.checks.delta_net import check_delta_net
-from spd.stages.backends.triton.checks.latent import check_head_linear, check_indexer
+from spd.stages.backends.triton.checks.head_linear import check_head_linear
+from spd.stages.backends.triton.checks.records import check_records
 from spd.stages.backends.triton.checks.sampler import check_sampler
+from spd.stages.backends.triton.checks.streams import check_streams
 from spd.stages.backends.triton.kernels.cache import TritonCache
 from spd.stages.backends.triton.kernels.card import Card
 from spd.stages.backends.triton.kernels.delta import TritonRecurrentCache
@@ -37,12 +41,15 @@ from spd.stages.backends.triton.kernels.head_linear import TritonHeadLinear
 from spd.stages.backends.triton.kernels.linear import TritonLinear
 from spd.stages.backends.triton.kernels.norm import TritonNorm
 from spd.stages.backends.triton.kernels.panels import Panels
+from spd.stages.backends.triton.kernels.records import TritonRecordCache
 from spd.stages.backends.triton.kernels.sampler import TritonSampler
+from spd.stages.backends.triton.kernels.streams import TritonStreams
 from spd.stages.backends.triton.kernels.tiles import Tiling
 from spd.stages.backends.triton.stacking import shared_packings, stack_experts
 from spd.stages.backends.triton.tuning import Tuner
 from spd.stages.mixers import DeltaSpec
 from spd.stages.packet import CacheSize
+from spd.stages.parts import StreamSpec
 from spd.stages.spec import Gate, ModelSpec
 from spd.stages.weights.packed import Packing, Weight
 
@@ -85,14 +92,25 @@ class TritonBackend(TorchBackend):
 
     def norm(self, weight: Tensor, eps: float, offset: float = 0.0) -> Norm:
         plain = super().norm(weight, eps, offset)
-        size, dtype = len(weight), plain.weight.dtype
-        passed = self.check(f"norm kernel for {size} gains in {dtype}", lambda tuner: tuner.norm(size, dtype))
+        size, dtype = " x ".join(map(str, weight.shape)), plain.weight.dtype
+        passed = self.check(f"norm kernel for {size} gains in {dtype}", lambda tuner: tuner.norm(weight.shape, dtype))
         return TritonNorm(plain.weight, eps, self.card) if passed is not None else plain
+
+    def streams(self, spec: StreamSpec, hidden_size: int) -> StreamKernels:
+        name = f"kernel for {spec.count} streams of {hidden_size}"
+        if self.check(name, lambda tuner: check_streams(tuner, spec, hidden_size)) is None:
+            return super().streams(spec, hidden_size)
+        return TritonStreams(spec, self.card)
 
     def cache(self, layers: Sequence[AttentionLayer], blocks: int) -> Cache:
         if all(map(self._has_attention, layers)):
             return TritonCache(self, self.card, layers, blocks)
         return super().cache(layers, blocks)
+
+    def records(self, layers: Sequence[Records], blocks: int, spare_blocks: int, kin: Sequence[Records] = ()) -> Cache:
+        if self._has_records(kin or layers):
+            return TritonRecordCache(self, self.card, layers, blocks, spare_blocks)
+        return super().records(layers, blocks, spare_blocks)
 
     def experts(
         self, spec: ModelSpec, weights: Sequence[ExpertWeights], score_bias: Tensor | None = None
@@ -138,8 +156,7 @@ class TritonBackend(TorchBackend):
 
     def _has_attention(self, layer: AttentionLayer) -> bool:
         spec = layer.spec
-        kind, check = ("indexer", check_indexer) if spec.latent == 0 else ("attention", check_attention)
-        name = f"{kind} kernel for {spec.heads} heads and {spec.kv_heads} kv heads of {spec.head_dim}"
+        name = f"attention kernel for {spec.heads} heads and {spec.kv_heads} kv heads of {spec.head_dim}"
         name += f", {2 * len(spec.rope[0])} rotated"
         if layer.q_norm:
             name += ", normalised"
@@ -147,7 +164,18 @@ class TritonBackend(TorchBackend):
             name += ", with sinks"
         if spec.fp8:
             name += ", in FP8" + " with scales" * (layer.cache_scales is not None)
-        return self.check(name, lambda tuner: check(tuner, layer)) is not None
+        return self.check(name, lambda tuner: check_attention(tuner, layer)) is not None
+
+    def _has_records(self, layers: Sequence[Records]) -> bool:
+        raw = {layer.spec.raw for layer in layers}  # These are checked with what is pooled from them.
+
+        def passes(like: Records) -> bool:
+            spec = like.spec
+            name = f"kernel for records of {spec.width}, one in {spec.ratio}, {2 * len(spec.rope[0])} rotated"
+            name += f", read by {spec.heads} {'indexer ' * bool(spec.top)}heads" + ", in FP8" * spec.fp8
+            return self.check(name, lambda tuner: check_records(tuner, like)) is not None
+
+        return all(passes(layer) for layer in layers if layer.spec not in raw)
 
     def _allocate(self, packing: Packing | None, gate: Gate, *shape: int) -> Tensor | Panels:
         if packing is None:

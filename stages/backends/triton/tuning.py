@@ -127,7 +127,11 @@ class Tuner(Checks):
             return [tiled.linear(cancelling, level, members, sizes, gate) for cancelling, level, gate in probes]
 
         reference = GroupedExperts(spec, GroupedExperts.maps_of(spec, plain[0], plain[1], self.dtype), score_bias)
-        return self._tile(name, candidates, run, probe, reference(x, logits))
+        tiling = self._tile(name, candidates, run, probe, reference(x, logits))
+        if spec.hashed_layers:
+            given = self.random(count, spec.experts, seed=7).argsort(1)[:, : spec.active_experts].float().contiguous()
+            require_close(replace(ours, tiling=tiling)(x, logits, given), reference(x, logits, given), self.dtype)
+        return tiling
 
     def _level(self, packing: Packing | None, gate: Gate, *shape: int) -> Tensor | Panels:
         """Returns a `level_weight` with few outputs, which runs the same compiled kernel as a matrix of this shape."""

@@ -1,5 +1,7 @@
 """What the checks share: their comparisons, their random inputs and the PyTorch reference."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -99,9 +101,9 @@ class Checks:
         x = torch.cat([sizes, -sizes, sizes.new_zeros(rows, inputs % 2)], 1).to(self.dtype)
         return x[:, torch.rand(inputs, generator=generator, device=device).argsort()]
 
-    def norm(self, size: int, gain_dtype: torch.dtype) -> None:
-        x = self.random(37, size, seed=0)
-        gain = (1 + self.random(size, seed=1, scale=0.2)).to(gain_dtype)
+    def norm(self, shape: Sequence[int], gain_dtype: torch.dtype) -> None:
+        x = self.random(37, *shape, seed=0)
+        gain = (1 + self.random(*shape, seed=1, scale=0.2)).to(gain_dtype)
         ours = TritonNorm(gain, 1e-5, self.card)
         require_close(ours(x), Norm(gain, 1e-5)(x), self.dtype)
         require_same(ours(x[-1:]), ours(x)[-1:], "alone than in a batch")

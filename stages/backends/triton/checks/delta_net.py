@@ -22,9 +22,9 @@ def random_layer(checks: Checks, spec: DeltaSpec, rows: int) -> tuple[DeltaLayer
     heads = spec.value_heads
     filters = checks.random(spec.channels, spec.kernel, seed=1, scale=0.5).float()
     rate = -checks.random(heads, seed=2).float().sub(2).exp()
-    bias = checks.random(heads, seed=3).float()
+    bias = checks.random(heads * spec.decays, seed=3).float()
     layer = DeltaLayer(0, filters, rate, bias, Norm(checks.random(spec.value_dim, seed=4).float(), 1e-6))
-    return layer, checks.random(rows, spec.channels + heads * (2 + spec.value_dim), seed=0)
+    return layer, checks.random(rows, spec.raw_width + heads * spec.value_dim, seed=0)
 
 
 def run_packet(cache: RecurrentCache, layer: DeltaLayer, *segments: Segment) -> Tensor:

@@ -45,13 +45,13 @@ FOLDED = tl.constexpr(8)  # the parts that `fold_parts` loads at once
 
 
 @triton.jit
-def _empty(QUERIES: tl.constexpr, PADDED: tl.constexpr) -> Softmax:
+def empty_softmax(QUERIES: tl.constexpr, PADDED: tl.constexpr) -> Softmax:
     mass = tl.zeros((QUERIES,), tl.float32)
     return tl.full((QUERIES,), LOW, tl.float32), mass, tl.zeros((QUERIES, PADDED), tl.float32)
 
 
 @triton.jit
-def _fold(top: Block, mass: Block, total: Block, other_top: Block, other_mass: Block, other_total: Block) -> Softmax:
+def fold(top: Block, mass: Block, total: Block, other_top: Block, other_mass: Block, other_total: Block) -> Softmax:
     """Joins two partial softmaxes. If one is empty, the result is exactly the other."""
     new_top = tl.maximum(top, other_top)
     kept, share = tl.exp2(top - new_top), tl.exp2(other_top - new_top)
@@ -59,7 +59,7 @@ def _fold(top: Block, mass: Block, total: Block, other_top: Block, other_mass: B
 
 
 @triton.jit
-def _finish(top: Block, mass: Block, total: Block, sinks: Pointer, heads: Block, value_scale: Scalar) -> Block:
+def finish(top: Block, mass: Block, total: Block, sinks: Pointer, heads: Block, value_scale: Scalar) -> Block:
     if sinks is not None:
         mass += tl.exp2(tl.load(sinks + heads) * LOG2_E - top)
     return total * (value_scale / mass)[:, None]
@@ -90,7 +90,7 @@ def _partial_softmax(
     cache's values are all finite (see stages/backends/paged.py).
 
     In latent attention `values` is None, and the keys serve as both. `rotary` then has the query, the keys and the
-    mask of the dimensions that are no part of the value.
+    mask of any dimensions that are no part of the value.
     """
     # Query i sees [lows[i], highs[i]). Some query sees each of [low, high), and all see [shared_low, shared_high).
     lows, highs = reach(horizons[:, None], part, window, SPAN)
@@ -101,7 +101,7 @@ def _partial_softmax(
     # compiler shares out all three products like this last one: by queries if it is tall, and otherwise by columns.
     QUERIES: tl.constexpr = query.shape[0]
     ones = tl.full((TILE, 8 if QUERIES >= 64 else 2 * QUERIES), 1, query.dtype)
-    top, _, total = _empty(QUERIES, query.shape[1])
+    top, _, total = empty_softmax(QUERIES, query.shape[1])
     mass = tl.zeros((QUERIES, ones.shape[1]), tl.float32)
 
     # Each step looks up the next tile's slots. Otherwise the lookup would take half of the pipeline's stages.
@@ -110,9 +110,9 @@ def _partial_softmax(
     for tile in range(skipped, tiles_before(high, part, TILE, SPAN, PARTS)):
         start, entries = tile_start(tile, part, TILE, SPAN, PARTS), slots.to(tl.int64)[:, None] * WIDTH
         slots = tile_slots(table, tail, job[TAIL_POSITION], tile_start(tile + 1, part, TILE, SPAN, PARTS), high, TILE)
-        key = read_entries(keys + entries, in_head, query.dtype, values is not None)
+        key = read_entries(keys + entries, in_head, query.dtype, rotary is None)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
-        if values is None:
+        if rotary is not None:
             rotated = read_entries(rotary[1] + entries, rotary[2], query.dtype, True)
             scores = tl.dot(rotary[0], tl.trans(rotated), scores, input_precision="ieee")
         masked, is_edge = scores, (start < shared_low) | (start + TILE > shared_high)
@@ -184,21 +184,21 @@ def attend(
                 own, inside = (rows * HEADS + heads)[:, None], served[:, None] & (d < DIM)
                 query = tl.load(q + own * KEY_DIM + ROTARY + d, inside, 0.0)
                 horizons, rotary = column(data, rows, served, HORIZON), None
-                if values is None:
+                if ROTARY:
                     rotary = tl.load(q + own * KEY_DIM + r, served[:, None] & (r < ROTARY), 0.0), keys + r, r < ROTARY
 
                 tail = tails + job[TAIL] if QUERIES == NARROW else None  # Only a job of one row reads a tail.
-                top, mass, total = _empty(QUERIES, PADDED)
+                top, mass, total = empty_softmax(QUERIES, PADDED)
                 for part in range(job[PART], tl.where(is_whole, count_parts(job[MOST], SPAN, PARTS), job[PART] + 1)):
                     other = _partial_softmax(
                         job, tables + job[TABLE], tail, part, query, horizons, keys + head,
                         None if values is None else values + head, d < DIM, rotary,
                         window, scale, KV_HEADS * KEY_DIM, TILE, SPAN, PARTS,
                     )  # fmt: skip
-                    top, mass, total = _fold(top, mass, total, *other)
+                    top, mass, total = fold(top, mass, total, *other)
 
                 if is_whole:
-                    result = _finish(top, mass, total, sinks, heads, read_scale(keys, cache_scales, 1))
+                    result = finish(top, mass, total, sinks, heads, read_scale(keys, cache_scales, 1))
                     tl.store(y + own * DIM + d, result, inside)
                 else:
                     results = ((job[PLACE] + members) * HEADS + heads) * PARTS + job[PART]
@@ -234,7 +234,7 @@ def fold_parts(
     valid = rows < tl.load(data)
     place = tl.load(places + rows, valid, 0)
     parts = tl.where(valid & (place != WHOLE), count_parts(column(data, rows, valid, HORIZON), SPAN, PARTS), 0)
-    top, mass, total = _empty(QUERIES, PADDED)
+    top, mass, total = empty_softmax(QUERIES, PADDED)
     for first in range(0, tl.max(parts, 0), FOLDED):
         others = ()  # type: tuple[tuple[Block, Block, Block], ...]
         for step in tl.static_range(FOLDED):
@@ -242,6 +242,6 @@ def fold_parts(
             other_total = tl.load(totals + results[:, None] * DIM + d, used[:, None] & (d < DIM), 0.0)
             others += ((tl.load(tops + results, used, LOW), tl.load(masses + results, used, 0.0), other_total),)
         for step in tl.static_range(FOLDED):
-            top, mass, total = _fold(top, mass, total, *others[step])
-    result = _finish(top, tl.where(valid, mass, 1.0), total, sinks, heads, read_scale(keys, cache_scales, 1))
+            top, mass, total = fold(top, mass, total, *others[step])
+    result = finish(top, tl.where(valid, mass, 1.0), total, sinks, heads, read_scale(keys, cache_scales, 1))
     tl.store(y + queries[:, None] * DIM + d, result, ((queries < count) & (place != WHOLE))[:, None] & (d < DIM))

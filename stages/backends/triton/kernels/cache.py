@@ -1,7 +1,7 @@
-"""The KV cache for the Triton kernels. They read the packet's array directly, so one graph serves every context."""
+"""The KV cache for the Triton kernels."""
 
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 from weakref import WeakSet
 
@@ -9,35 +9,21 @@ import torch
 import triton
 from torch import Tensor
 
-from spd.stages.backends.graphs import PacketBucket
-from spd.stages.backends.interface import AttentionLayer, Backend, Bucket, View
+from spd.stages.backends.interface import AttentionLayer, Backend, Chosen, View
 from spd.stages.backends.paged import PagedCache
-from spd.stages.backends.transfers import uploaded
 from spd.stages.backends.triton.kernels.attention import LOG2_E, attend, fold_parts
 from spd.stages.backends.triton.kernels.attention_jobs import JOB_WORDS, NOWHERE, plan_jobs
 from spd.stages.backends.triton.kernels.card import Card, aligned, per_program
 from spd.stages.backends.triton.kernels.common import MOVES_AT, TABLES_AT, TAILS_AT
-from spd.stages.backends.triton.kernels.indexer import list_best, score_positions
-from spd.stages.backends.triton.kernels.writes import move_entries, rotate_and_store, rotations
+from spd.stages.backends.triton.kernels.packets import PacketCache, padded_size
+from spd.stages.backends.triton.kernels.writes import rotate_and_store
 from spd.stages.mixers import AttentionSpec
-from spd.stages.packet import (
-    COLUMNS,
-    HEADER,
-    HORIZON,
-    TAIL_LENGTH,
-    TAIL_START,
-    CacheSize,
-    Ints,
-    Packet,
-    PacketBuilder,
-)
+from spd.stages.packet import COLUMNS, HEADER, HORIZON, TAIL_LENGTH, TAIL_START
 
 SPAN, PARTS = 256, (16, 32)  # attention_jobs.py explains spans and parts. A model uses one of these numbers of parts.
 PROGRAMS_PER_MULTIPROCESSOR = 4
 # These bound the scratch memory. A packet's other rows run in whole jobs.
 MOST_SPLIT_ROWS, MOST_SPLIT_VALUES = 512, 1 << 22
-MOST_RANKS = 1 << 26  # The indexer takes as many rows at once as have this many positions in the longest context.
-INDEX_TILE, INDEX_STEP = 64, 1024
 # The cards on which the start-up check found that narrow and wide jobs round differently.
 WIDE_ONLY: WeakSet[Card] = WeakSet()
 
@@ -60,7 +46,7 @@ class Geometry(NamedTuple):
 
     @classmethod
     def of(cls, spec: AttentionSpec, dtype: torch.dtype, card: Card) -> "Geometry":
-        padded, group, warps = _padded(spec.value_dim), spec.heads // spec.kv_heads, 4
+        padded, group, warps = padded_size(spec.value_dim), spec.heads // spec.kv_heads, 4
         # These are the largest tiles whose loop fits in registers, and that let two programs share a multiprocessor of
         # an A100, an H100 or a B200. The stages keep 32 KB of the cache in flight while a program waits for a tile.
         if padded > 256 or spec.latent is not None:  # The sums of more queries would not fit.
@@ -81,13 +67,7 @@ class Geometry(NamedTuple):
         return cls(padded, group, max(narrow, least), max(wide, least), min(tile, SPAN), SPAN, parts, stages, warps)
 
 
-def _padded(size: int) -> int:
-    return max(16, triton.next_power_of_2(size))
-
-
-class TritonCache(PagedCache):
-    views_move = True
-
+class TritonCache(PacketCache, PagedCache):
     def __init__(self, backend: Backend, card: Card, layers: Sequence[AttentionLayer], blocks: int) -> None:
         super().__init__(backend, layers, blocks)
         spec = self.spec
@@ -98,51 +78,23 @@ class TritonCache(PagedCache):
         self.most_split_rows = min(MOST_SPLIT_ROWS, MOST_SPLIT_VALUES // (spec.heads * self.geometry.padded))
         self.keep_tables(1)  # The kernels take a pointer even if no packet uses it.
 
-    def keep_tables(self, entries: int) -> None:
-        self.kept_on_device = self.backend.zeros(entries, dtype=torch.int32)
+    def view_of(self, data: Tensor, rows: int) -> View:
+        return TritonView(self, data, rows)
 
-    def prepare(self, packet: Packet) -> None:
-        self.move_as_listed(self._upload(packet))
-
-    def view(self, packet: Packet) -> View:
-        return TritonView(self, self._upload(packet), packet.size)
-
-    def move(self, moves: Ints) -> None:
-        builder = PacketBuilder()
-        for source, target in moves.tolist():
-            builder.add_move(source, target)
-        self.prepare(builder.build())
-
-    def move_as_listed(self, data: Tensor) -> None:
-        """Applies the moves and edits of a packet whose array is on the device."""
-        layers, planes, slots, kv_heads, dim = self.entries.shape
-        tensors, width = (self.entries, self.kept_on_device, data), kv_heads * dim
-        self.card.launch(move_entries, (planes * layers,), *tensors, slots, width, triton.next_power_of_2(width))
+    def planes(self) -> list[tuple[int, Tensor]]:
+        return [(1, self.entries.flatten(3).flatten(0, 1))]
 
     def entries_of(self, layer: AttentionLayer) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Returns a kernel's keys, values and cache scales."""
         keys, values = self.layers[layer.index]
         return keys, values if layer.spec.latent is None else None, layer.cache_scales
 
-    def buckets(self, size: CacheSize) -> list[Bucket]:
-        return PacketBucket.all(size, partial(TritonView, self))
-
-    def _upload(self, packet: Packet) -> Tensor:
-        return aligned(uploaded(torch.from_numpy(packet.data.copy()), self.backend.device))
-
 
 class TritonView(View):
     def __init__(self, cache: TritonCache, data: Tensor, rows: int) -> None:
-        """`data` is the packet's array on the device. In a graph, `rows` includes the padding rows."""
         self._cache, self._data, self._rows = cache, data, rows
-        self._cos_sin = {}
-        for rope, (frequencies, scale) in cache.ropes.items():
-            pairs, padded = len(frequencies), triton.next_power_of_2(len(frequencies))
-            self._cos_sin[rope] = cos_sin = data.new_empty(rows, 2, pairs, dtype=torch.float32)
-            each = per_program(padded, 128)
-            arguments = data, frequencies, cos_sin, scale, pairs, padded, each
-            cache.card.launch(rotations, (triton.cdiv(rows, each),), *arguments)
-        self._sparse: tuple[Tensor, Jobs] | None = None  # the slots that were last chosen, and their jobs
+        self._cos_sin = {rope: cache.cos_sin(data, rows, rope) for rope in cache.ropes}
+        self._sparse: tuple[Chosen, Jobs] | None = None  # the slots that were last chosen, and their jobs
 
     @cached_property
     def jobs(self) -> "Jobs":
@@ -154,40 +106,26 @@ class TritonView(View):
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         return self.jobs.run(layer, self._rotate_and_store(layer, qkv))
 
-    def choose(self, layer: AttentionLayer, qk: Tensor, weights: Tensor, top: int, context: int) -> Tensor:
-        spec, card, packet = layer.spec, self._cache.card, (self._data, self._cache.kept_on_device)
-        tensors = self._rotate_and_store(layer, qk), aligned(weights), self._cache.layers[layer.index][0]
-        at_once = min(len(qk), max(1, MOST_RANKS // context))
-        ranks, chosen = self._data.new_empty(at_once, context), self._data.new_zeros(len(qk), top)
-        shape = spec.heads, _padded(spec.heads), spec.head_dim, _padded(spec.head_dim), INDEX_TILE
-        for first in range(0, len(qk), at_once):
-            rows = min(at_once, len(qk) - first)
-            grid = rows, triton.cdiv(PROGRAMS_PER_MULTIPROCESSOR * card.multiprocessors, rows)
-            card.launch(score_positions, grid, *packet, *tensors, ranks, first, context, top, *shape, stages=2)
-            card.launch(list_best, (rows,), *packet, ranks, chosen, first, context, top, INDEX_STEP, warps=8)
-        return chosen
-
-    def attend_chosen(self, layer: AttentionLayer, qk: Tensor, chosen: Tensor) -> Tensor:
+    def attend_chosen(self, layer: AttentionLayer, qkv: Tensor, chosen: Chosen) -> Tensor:
         if self._sparse is None or self._sparse[0] is not chosen:
             self._sparse = chosen, Jobs(self._cache, self._with_tails(chosen), self._rows)
-        return self._sparse[1].run(layer, self._rotate_and_store(layer, qk))
+        return self._sparse[1].run(layer, self._rotate_and_store(layer, qkv))
 
-    def _with_tails(self, chosen: Tensor) -> Tensor:
+    def _with_tails(self, chosen: Chosen) -> Tensor:
         """Returns the array of a packet in which each row sees nothing but a tail, which is its chosen slots."""
-        (count, top), tails = chosen.shape, HEADER + COLUMNS * len(chosen)
+        (count, top), tails = chosen.slots.shape, HEADER + COLUMNS * len(chosen.slots)
         # The table lies among the header's zeros, so it names block 0.
-        data = torch.cat([self._data[:1], self._data.new_zeros(tails - 1), chosen.flatten()])
+        data = torch.cat([self._data[:1], self._data.new_zeros(tails - 1), chosen.slots.flatten()])
         data[TABLES_AT.value].fill_(MOVES_AT.value)
         data[TAILS_AT.value].fill_(tails)
-        rows, own = (each[HEADER:tails].view(count, COLUMNS) for each in (data, self._data))
-        rows[:, HORIZON] = own[:, HORIZON].clamp(max=top - 1)
-        rows[:, TAIL_LENGTH] = rows[:, HORIZON] + 1
+        rows = data[HEADER:tails].view(count, COLUMNS)
+        rows[:, HORIZON], rows[:, TAIL_LENGTH] = chosen.counts - 1, chosen.counts
         rows[:, TAIL_START] = torch.arange(0, count * top, top, device=data.device)
         return data
 
     def _rotate_and_store(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         """Applies RoPE, and writes k and v to the KV cache. Returns the rotated queries, [rows, heads x dim]."""
-        spec, padded = layer.spec, _padded(layer.spec.head_dim)
+        spec, padded = layer.spec, padded_size(layer.spec.head_dim)
         q = qkv.new_empty(len(qkv), spec.queries)
         each = per_program(padded, 1024)
         gains = (layer.q_norm.weight, layer.k_norm.weight) if layer.q_norm and layer.k_norm else (None, None)
@@ -223,7 +161,7 @@ class Jobs:
         tensors = *plan, q, keys, values, scales, layer.sinks, *results
         scalars = spec.window or NOWHERE.value, spec.score_scale * spec.head_dim**-0.5 * LOG2_E.value
         sizes = spec.heads, spec.kv_heads, geometry.group, spec.head_dim, dim
-        tiles = geometry.padded, _padded(spec.head_dim - dim), geometry.narrow, geometry.wide, geometry.tile
+        tiles = geometry.padded, padded_size(spec.head_dim - dim), geometry.narrow, geometry.wide, geometry.tile
         arguments = *tensors, *scalars, *sizes, *tiles, geometry.span, parts
         card.launch(attend, grid, *arguments, warps=geometry.warps, stages=geometry.stages)
 

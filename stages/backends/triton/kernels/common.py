@@ -31,6 +31,23 @@ def column(data: Pointer, rows: Block, valid: Block, COLUMN: tl.constexpr) -> Bl
 
 
 @triton.jit
+def entry_of(slots: Block, spares: Scalar, STRIDE: tl.constexpr) -> Block:
+    """See stages/backends/records.py."""
+    return slots if STRIDE == 1 else tl.where(slots < spares, slots, spares + (slots - spares) // STRIDE)
+
+
+@triton.jit
+def softplus(x: Block) -> Block:
+    """Computes log(1 + e^x) by the series of atanh. A plain log would round a small result to zero."""
+    small = tl.exp(-tl.abs(x))
+    z = small / (2 + small)  # at most 1/3
+    series = tl.zeros_like(z)
+    for power in tl.static_range(13, 0, -2):
+        series = tl.fma(series, z * z, 2 / power)
+    return tl.maximum(x, 0.0) + z * series
+
+
+@triton.jit
 def await_inputs(EARLY: tl.constexpr) -> None:
     """Waits for the previous kernel's results. Every program calls this before it touches anything but weights.
 

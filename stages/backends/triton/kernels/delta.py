@@ -62,7 +62,7 @@ class TritonRecurrentCache(RecurrentCache):
     def __init__(self, backend: Backend, card: Card, spec: DeltaSpec, layers: int, size: CacheSize) -> None:
         self._card, self._spec, self._size = card, spec, size
         self._settled = SettledPositions(size)
-        self._heads = spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim
+        self._heads = spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim, spec.decays
         self._padded = max(16, triton.next_power_of_2(max(spec.key_dim, spec.value_dim)))
         self._vectors = per_program(self._padded, ELEMENTS)
         self._queries = spec.key_heads * spec.key_dim
@@ -144,20 +144,23 @@ class TritonRecurrentCache(RecurrentCache):
 
     def _recur(self, layer: DeltaLayer, job: Pass, queries: Tensor, steps: Tensor) -> Tensor:
         """Returns float32 [rows, heads, value dim]."""
-        own, heads, dim = job.segments, self._spec.value_heads, self._spec.value_dim
+        own, heads, dim, floor = job.segments, self._spec.value_heads, self._spec.value_dim, self._spec.decay_floor
         chunks = len(own.of_chunks)
         matrices = steps.new_empty(chunks, heads, 2, CHUNK, CHUNK)
         decays = steps.new_empty(chunks, heads, 2, CHUNK, dtype=torch.float32)
-        shared = own.counts, own.replays, own.first_chunks, job.paths, queries, steps, job.rings[1], matrices, decays
-        sizes = self._lengths[1], self._size.branch_slots, job.depth, *self._heads, self._padded
+        inputs = own.counts, own.replays, own.first_chunks, job.paths, queries, steps, job.rings[1]
+        shared = *inputs, matrices, decays, layer.rate, layer.step_bias
+        sizes = self._lengths[1], self._size.branch_slots, job.depth, *self._heads, floor, self._padded
         # On tensor cores a program is one warp, which waits for no other. Float32's products need more registers.
-        warps, stages = (1, 3) if steps.itemsize == 2 else (8, 1)
+        # So do the channels' decays, which four warps then share.
+        warps, stages = (4 if floor else 1, 3) if steps.itemsize == 2 else (8, 1)
+        values = VALUES * (4 if floor else 1)
         grid = heads, min(chunks, CHUNKS_AT_ONCE)
-        self._card.launch(solve_chunks, grid, *shared, own.of_chunks, layer.rate, layer.step_bias, *sizes, warps=warps)
+        self._card.launch(solve_chunks, grid, *shared, own.of_chunks, *sizes, warps=warps)
 
         y = steps.new_empty(len(steps), heads, dim, dtype=torch.float32)
-        slices = triton.cdiv(dim, VALUES), heads, min(len(steps), SEGMENTS_AT_ONCE, self._card.multiprocessors)
-        self._card.launch(recur, slices, *shared, self._states[layer.number], y, *sizes, VALUES, stages, warps=warps)
+        slices = triton.cdiv(dim, values), heads, min(len(steps), SEGMENTS_AT_ONCE, self._card.multiprocessors)
+        self._card.launch(recur, slices, *shared, self._states[layer.number], y, *sizes, values, stages, warps=warps)
         return y
 
     def _gate(self, layer: DeltaLayer, job: Pass, x: Tensor, projected: Tensor, steps: Tensor, y: Tensor) -> None:
@@ -166,5 +169,6 @@ class TritonRecurrentCache(RecurrentCache):
         grid = rows, triton.cdiv(heads, self._vectors) + (0 if job.depth else triton.cdiv(self._width, COPIED))
         tensors = job.segments.replays, job.segments.of_rows, x, projected, steps, layer.norm.weight, y
         scalars = *self._lengths, self._spec.key_dim**-0.5, layer.norm.eps
-        fixed = job.depth, self._queries, heads, dim, self._padded, self._vectors, COPIED
+        sizes = self._queries, heads, dim, self._spec.decays, self._spec.sigmoid_gate
+        fixed = job.depth, *sizes, self._padded, self._vectors, COPIED
         self._card.launch(gated_norm, grid, *tensors, *job.rings, *scalars, *fixed)

@@ -14,7 +14,7 @@ from torch import Tensor
 from spd.stages.backends.interface import RoutedExperts
 from spd.stages.backends.torch.experts import Stack
 from spd.stages.backends.triton.kernels.card import Card, aligned, per_program
-from spd.stages.backends.triton.kernels.common import INFINITY, LARGEST, Block, Pointer, Scalar, await_inputs
+from spd.stages.backends.triton.kernels.common import INFINITY, LARGEST, Block, Pointer, Scalar, await_inputs, softplus
 from spd.stages.backends.triton.kernels.packed import weight_arguments
 from spd.stages.backends.triton.kernels.panels import Panels
 from spd.stages.backends.triton.kernels.product import activate, product, weight_rows
@@ -41,6 +41,7 @@ def _in_best_groups(
 def route(
     logits: Pointer,
     score_bias: Pointer,
+    listed: Pointer,
     chosen: Pointer,
     shares: Pointer,
     count: Scalar,
@@ -49,6 +50,7 @@ def route(
     PADDED: tl.constexpr,
     ACTIVE: tl.constexpr,
     NORMALISE: tl.constexpr,
+    SOFTPLUS: tl.constexpr,
     GROUPS: tl.constexpr,
     ACTIVE_GROUPS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -62,11 +64,16 @@ def route(
     if score_bias is None:
         weights = tl.exp(scores - tl.max(scores, 1)[:, None])
     else:
-        weights = tl.sigmoid(scores)
+        weights = tl.sqrt(softplus(scores)) if SOFTPLUS else tl.sigmoid(scores)
         scores = weights + tl.load(score_bias + experts, experts < EXPERTS, -INFINITY)
         if ACTIVE_GROUPS < GROUPS:
             is_open = _in_best_groups(scores, experts, EXPERTS // GROUPS, GROUPS, ACTIVE_GROUPS)
             scores = tl.where(is_open, scores, -INFINITY)
+    if listed is not None:  # An expert that is listed twice runs once, with twice the weight.
+        scores = tl.zeros((ROWS, PADDED), tl.float32)
+        for rank in range(ACTIVE):
+            scores += (experts == tl.load(listed + rows * ACTIVE + rank, rows < count, 0.0)[:, None]).to(tl.float32)
+        weights *= scores
     # A row of NaN logits must still choose experts that exist. The NaN reaches its result through the weights.
     order = tl.where(scores > -LARGEST, scores, tl.where(experts < EXPERTS, -LARGEST, -INFINITY))
     ranks = tl.full((ROWS, PADDED), ACTIVE, tl.int32)
@@ -182,9 +189,9 @@ class TritonExperts(RoutedExperts):
     card: Card
     tiling: Tiling
 
-    def __call__(self, x: Tensor, router_logits: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, router_logits: Tensor, given: Tensor | None = None) -> Tensor:
         spec, x = self.spec, aligned(x)
-        shares, members, sizes = self.routed(router_logits)
+        shares, members, sizes = self.routed(router_logits, given)
         inner = self.linear(x, self.gate_up, members, sizes, spec.gate)
         outputs = self.linear(inner, self.down, members, sizes, Gate.NONE)
         y = torch.empty_like(x)
@@ -192,7 +199,7 @@ class TritonExperts(RoutedExperts):
         self.card.launch(combine, (triton.cdiv(y.numel(), 1024),), outputs, shares, y, len(x), *fixed)
         return y
 
-    def routed(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def routed(self, logits: Tensor, given: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """Returns each choice's weight, each expert's choices, [experts, rows], and how many each expert has."""
         spec, count = self.spec, len(logits)
         choices = count * spec.active_experts
@@ -205,10 +212,11 @@ class TritonExperts(RoutedExperts):
             padded,
             spec.active_experts,
             spec.normalise_experts,
+            spec.softplus_scores,
             spec.expert_groups,
             spec.active_groups,
         )
-        arguments = aligned(logits), self.score_bias, chosen, shares, count, float(spec.expert_scale)
+        arguments = aligned(logits), self.score_bias, given, chosen, shares, count, float(spec.expert_scale)
         self.card.launch(route, (triton.cdiv(count, each),), *arguments, *fixed, each)
 
         members, sizes = chosen.new_empty(spec.experts, count), chosen.new_empty(spec.experts)

@@ -1,4 +1,4 @@
-"""The indexer of sparse attention: it scores every position that a row sees, and lists the slots of the best.
+"""The indexer of sparse attention: it scores every group that a row sees, and lists the best.
 
 A score comes from its own row and key alone, by one sequence of operations, so it is the same in any packet.
 """
@@ -6,32 +6,9 @@ A score comes from its own row and key alone, by one sequence of operations, so 
 import triton
 import triton.language as tl
 
-from spd.stages.backends.triton.kernels.attention_jobs import NOWHERE, tables_and_tails, tile_slots
-from spd.stages.backends.triton.kernels.common import (
-    HORIZON,
-    TABLE_START,
-    TAIL_LENGTH,
-    TAIL_START,
-    Block,
-    Pointer,
-    Scalar,
-    await_inputs,
-    column,
-)
+from spd.stages.backends.triton.kernels.common import Block, Pointer, Scalar, await_inputs
 from spd.stages.backends.triton.kernels.fp8 import read_entries
-
-
-@triton.jit
-def _context(
-    data: Pointer, kept_tables: Pointer, row: Scalar, context: Scalar
-) -> tuple[Pointer, Pointer, Scalar, Scalar]:
-    """Returns a row's table, its tail, where that begins, and how many positions it sees. A padding row sees none."""
-    valid = row < tl.load(data)
-    tables, tails = tables_and_tails(data, kept_tables)
-    length, tail_length = column(data, row, valid, HORIZON) + 1, column(data, row, valid, TAIL_LENGTH)
-    table, tail = tables + column(data, row, valid, TABLE_START), tails + column(data, row, valid, TAIL_START)
-    tail_position = tl.where(tail_length > 0, length - tail_length, NOWHERE)
-    return table, tail, tail_position, tl.where(valid, tl.minimum(length, context), 0)
+from spd.stages.backends.triton.kernels.lookups import ENTRIES, Source, context_of, entries_at, slots_at
 
 
 @triton.jit
@@ -41,59 +18,65 @@ def _in_order(scores: Block) -> Block:
     return (bits ^ (bits >> 31 | -(1 << 31))).to(tl.uint32, bitcast=True)
 
 
-@triton.jit(do_not_specialize=["first_row", "context"])
-def score_positions(
-    data: Pointer,
-    kept_tables: Pointer,
+@triton.jit(do_not_specialize=["first_row", "most"])
+def score_groups(
+    keys: Source,
     q: Pointer,
     weights: Pointer,
-    keys: Pointer,
     ranks: Pointer,
     first_row: Scalar,
-    context: Scalar,
+    most: Scalar,
     TOP: tl.constexpr,
+    RATIO: tl.constexpr,
+    STRIDE: tl.constexpr,
+    PITCH: tl.constexpr,
     HEADS: tl.constexpr,
-    PADDED_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    PADDED_HEADS: tl.constexpr,
     PADDED: tl.constexpr,
     TILE: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Writes the scores, `_in_order`, to `ranks`: [rows from `first_row` on, context]. Programs share a row."""
+    """Writes the scores, `_in_order`, to `ranks`: [rows from `first_row` on, most]. Programs share a row."""
     await_inputs(EARLY)
     row = first_row + tl.program_id(0)
-    table, tail, tail_position, length = _context(data, kept_tables, row, context)
+    context = context_of(keys, row)
+    length = tl.minimum(context[0] // RATIO, most)
     if length > TOP:
         heads, d = tl.arange(0, PADDED_HEADS), tl.arange(0, PADDED)[None, :]
         query = tl.load(q + (row * HEADS + heads[:, None]) * DIM + d, (heads[:, None] < HEADS) & (d < DIM), 0.0)
-        weight = tl.load(weights + row * HEADS + heads, heads < HEADS, 0.0).to(tl.float32)
-        own = ranks.to(tl.pointer_type(tl.uint32)) + tl.program_id(0).to(tl.int64) * context
-        for start in range(tl.program_id(1) * TILE, length, tl.num_programs(1) * TILE):
-            slots = tile_slots(table, tail, tail_position, start, length, TILE)
-            key = read_entries(keys + slots.to(tl.int64)[:, None] * DIM + d, d < DIM, query.dtype, True)
-            products = tl.dot(key, tl.trans(query), input_precision="ieee")
-            positions = start + tl.arange(0, TILE)
-            scores = tl.sum(tl.where(products < 0, 0.0, products) * weight[None, :], 1)
-            tl.store(own + positions, _in_order(scores), positions < length)
+        weight = 1.0
+        if weights is not None:
+            weight = tl.load(weights + row * PITCH + heads, heads < HEADS, 0.0).to(tl.float32)[None, :]
+        own = ranks.to(tl.pointer_type(tl.uint32)) + tl.program_id(0).to(tl.int64) * most
+        # Each step looks up the next tile's records, as in attention.py.
+        step, ahead = tl.num_programs(1) * TILE, tl.program_id(1) * TILE + tl.arange(0, TILE)
+        entries = entries_at(keys, context, ahead, ahead < length, RATIO, STRIDE)
+        for start in range(tl.program_id(1) * TILE, length, step):
+            groups, places = start + tl.arange(0, TILE), keys[ENTRIES] + entries.to(tl.int64)[:, None] * DIM + d
+            entries = entries_at(keys, context, groups + step, groups + step < length, RATIO, STRIDE)
+            products = tl.dot(read_entries(places, d < DIM, query.dtype, True), tl.trans(query), input_precision="ieee")
+            scores = tl.sum(tl.where(products < 0, 0.0, products) * weight, 1)
+            tl.store(own + groups, _in_order(scores), groups < length)
 
 
-@triton.jit(do_not_specialize=["first_row", "context"])
+@triton.jit(do_not_specialize=["first_row", "most"])
 def list_best(
-    data: Pointer,
-    kept_tables: Pointer,
-    ranks: Pointer,
+    keys: Source,
     chosen: Pointer,
+    ranks: Pointer,
     first_row: Scalar,
-    context: Scalar,
+    most: Scalar,
     TOP: tl.constexpr,
+    RATIO: tl.constexpr,
     STEP: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Finds a row's TOP-th best score a byte at a time, and lists the slots above it and the first of those at it."""
+    """Finds a row's TOP-th best score a byte at a time, and lists the groups above it and the first of those at it."""
     await_inputs(EARLY)
     row, lanes, digits = first_row + tl.program_id(0), tl.arange(0, STEP), tl.arange(0, 256)
-    table, tail, tail_position, length = _context(data, kept_tables, row, context)
-    own = ranks.to(tl.pointer_type(tl.uint32)) + tl.program_id(0).to(tl.int64) * context
+    length = tl.minimum(context_of(keys, row)[0] // RATIO, most)
+    own = ranks.to(tl.pointer_type(tl.uint32)) + tl.program_id(0).to(tl.int64) * most
     scored = tl.where(length > TOP, length, 0)  # Where all are chosen, all count as tied.
     least, ties = tl.full((), 0, tl.uint32), TOP
     for byte in range(4):
@@ -110,7 +93,34 @@ def list_best(
         rank = tl.load(own + start + lanes, start + lanes < scored, 0)
         is_tied = (rank == least) & (start + lanes < length)
         is_taken = (rank > least) | (is_tied & (tl.cumsum(is_tied.to(tl.int32), 0) <= ties))
-        slots = tile_slots(table, tail, tail_position, start, length, STEP)
-        tl.store(chosen + row * TOP + listed + tl.cumsum(is_taken.to(tl.int32), 0) - 1, slots, is_taken)
+        tl.store(chosen + row * TOP + listed + tl.cumsum(is_taken.to(tl.int32), 0) - 1, start + lanes, is_taken)
         listed += tl.sum(is_taken.to(tl.int32), 0)
         ties -= tl.sum(is_tied.to(tl.int32), 0)
+
+
+@triton.jit
+def list_slots(
+    keys: Source,
+    chosen: Pointer,
+    slots: Pointer,
+    counts: Pointer,
+    TOP: tl.constexpr,
+    RATIO: tl.constexpr,
+    STEP: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """See `RecordView.slots_of`."""
+    await_inputs(EARLY)
+    MOST: tl.constexpr = (TOP + 1) * RATIO - 1
+    row, places = tl.program_id(0), tl.program_id(1) * STEP + tl.arange(0, STEP)
+    context = context_of(keys, row)
+    closed = context[0] // RATIO
+    taken = tl.minimum(closed, TOP)
+    count, groups = (
+        taken * RATIO + context[0] % RATIO,
+        tl.load(chosen + row * TOP + places // RATIO, places < taken * RATIO, closed),
+    )
+    tl.store(
+        slots + row * MOST + places, slots_at(context, groups * RATIO + places % RATIO, places < count), places < MOST
+    )
+    tl.store(counts + row, count)

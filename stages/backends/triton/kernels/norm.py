@@ -19,6 +19,7 @@ def rms_norm(
     y: Pointer,
     count: Scalar,
     eps: Scalar,
+    GAINS: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
@@ -29,7 +30,9 @@ def rms_norm(
     columns = tl.arange(0, PADDED)[None, :]
     inside = (rows < count) & (columns < SIZE)
     values = tl.load(x + rows * SIZE + columns, inside, 0.0).to(tl.float32)
-    gains = tl.load(gain + columns, columns < SIZE, 0.0).to(tl.float32)
+    gains = tl.load(gain + (columns if GAINS == 1 else rows % GAINS * SIZE + columns), columns < SIZE, 0.0).to(
+        tl.float32
+    )
     factor = tl.rsqrt(tl.sum(values * values, 1) / SIZE + eps)
     tl.store(y + rows * SIZE + columns, values * factor[:, None] * gains, inside)
 
@@ -47,5 +50,6 @@ class TritonNorm(Norm):
         rows = per_program(padded, 2048)
         grid = (triton.cdiv(count, rows),)
         warps = 4 if padded <= 2048 else 8
-        self.card.launch(rms_norm, grid, x, self.weight, y, count, self.eps, size, padded, rows, warps=warps)
+        fixed = self.weight.numel() // size, size, padded, rows
+        self.card.launch(rms_norm, grid, x, self.weight, y, count, self.eps, *fixed, warps=warps)
         return y

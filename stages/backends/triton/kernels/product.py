@@ -9,10 +9,10 @@ import triton.language as tl
 from spd.stages.backends.triton.kernels.common import Block, Pointer, Scalar
 from spd.stages.backends.triton.kernels.packed import unpack
 from spd.stages.backends.triton.kernels.tiles import SLICE_STEP
-from spd.stages.spec import CLAMP_LIMIT, CLAMP_SLOPE, Gate
+from spd.stages.spec import CLAMP_LIMIT, CLAMP_SLOPE, SILU_LIMIT, Gate
 
-GELU, CLAMPED = tl.constexpr(int(Gate.GELU)), tl.constexpr(int(Gate.CLAMPED))
-LIMIT, SLOPE = tl.constexpr(CLAMP_LIMIT), tl.constexpr(CLAMP_SLOPE)
+GELU, CLAMPED, LIMITED = (tl.constexpr(int(gate)) for gate in (Gate.GELU, Gate.CLAMPED, Gate.LIMITED))
+LIMIT, SLOPE, BOUND = map(tl.constexpr, (CLAMP_LIMIT, CLAMP_SLOPE, SILU_LIMIT))
 SLICE_UNIT = tl.constexpr(SLICE_STEP)
 
 
@@ -153,7 +153,12 @@ def activate(total: Block, GATE: tl.constexpr) -> tuple[Block, Block]:
     y = tl.trans(total)
     if GATE:
         gate, up = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
-        if GATE == CLAMPED:  # These comparisons let a NaN through.
+        if GATE == LIMITED:  # These comparisons let a NaN through.
+            gate, up = (
+                tl.where(gate > BOUND, BOUND, gate),
+                tl.where(up > BOUND, BOUND, tl.where(up < -BOUND, -BOUND, up)),
+            )
+        if GATE == CLAMPED:
             gate = tl.where(gate > LIMIT, LIMIT, gate)
             y = gate * tl.sigmoid(gate * SLOPE) * (tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1)
         elif GATE == GELU:  # 1 + tanh(u) = 2 sigmoid(2u)

@@ -9,6 +9,9 @@ With S as it is at the chunk's start, and D[i, j] the decay from position j to p
     u[i] = beta[i] (v[i] - D[i, start] S k[i] - sum over j < i of D[i, j] (k[i] . k[j]) u[j])
     y[i] = D[i, start] S q[i] + sum over j <= i of D[i, j] (q[i] . k[j]) u[j]
 
+With a FLOOR, each key channel has its own decay, so the decays go into q and k before their products. D[i, j] is then
+D[i, middle] / D[j, middle], where the floor keeps both within float32's range.
+
 `solve_chunks` does what needs no S, for all chunks in parallel, and `recur` carries S through them. `steps.py` defines
 the other arguments.
 """
@@ -16,7 +19,7 @@ the other arguments.
 import triton
 import triton.language as tl
 
-from spd.stages.backends.triton.kernels.common import LARGEST, Block, Pointer, Scalar, await_inputs
+from spd.stages.backends.triton.kernels.common import LARGEST, Block, Pointer, Scalar, await_inputs, softplus
 from spd.stages.backends.triton.kernels.steps import CHUNK, FIELDS, KEEP, SETTLED, STATE, extent, pool_entry
 
 DOUBLINGS = tl.constexpr(CHUNK.value.bit_length() - 1)
@@ -55,14 +58,12 @@ def _find_steps(
 
 
 @triton.jit
-def _softplus(x: Block) -> Block:
-    """Computes log(1 + e^x) by the series of atanh. A plain log would round a slow decay to zero."""
-    small = tl.exp(-tl.abs(x))
-    z = small / (2 + small)  # at most 1/3
-    series = tl.zeros_like(z)
-    for power in tl.static_range(13, 0, -2):
-        series = tl.fma(series, z * z, 2 / power)
-    return tl.maximum(x, 0.0) + z * series
+def _channel_decays(
+    a: Pointer, biases: Pointer, rate: Scalar, exists: Block, inside: Block, FLOOR: tl.constexpr
+) -> Block:
+    """Returns the log of the decay from the chunk's start to each position, [CHUNK, channels]."""
+    logits = tl.load(a, exists & inside, 0.0).to(tl.float32) + tl.load(biases, inside, 0.0)
+    return tl.cumsum(FLOOR * tl.sigmoid(-rate * logits), 0)
 
 
 @triton.jit
@@ -96,9 +97,9 @@ def solve_chunks(
     step_ring: Pointer,
     matrices: Pointer,
     decays: Pointer,
-    chunk_segments: Pointer,
     rates: Pointer,
     step_biases: Pointer,
+    chunk_segments: Pointer,
     ring_size: Scalar,
     spares: Scalar,
     DEPTH: tl.constexpr,
@@ -106,6 +107,8 @@ def solve_chunks(
     HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
+    DECAYS: tl.constexpr,
+    FLOOR: tl.constexpr,
     PADDED: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
@@ -116,11 +119,11 @@ def solve_chunks(
     """
     await_inputs(EARLY)
     QUERIES: tl.constexpr = KEY_HEADS * KEY_DIM
-    WIDTH: tl.constexpr = QUERIES + HEADS * (VALUE_DIM + 2)
+    WIDTH: tl.constexpr = QUERIES + HEADS * (VALUE_DIM + 1 + DECAYS)
     PRECISION: tl.constexpr = "ieee" if steps.dtype.element_ty == tl.float32 else "tf32"
     head, d = tl.program_id(0), tl.arange(0, PADDED)[None, :]
     channels, gate = head // (HEADS // KEY_HEADS) * KEY_DIM + d, QUERIES + HEADS * VALUE_DIM + head
-    rate, step_bias = tl.load(rates + head), tl.load(step_biases + head)
+    rate = tl.load(rates + head)
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
 
     for chunk in range(tl.program_id(1), tl.load(counts + 1).to(tl.int32), tl.num_programs(1)):
@@ -136,21 +139,30 @@ def solve_chunks(
         q = tl.load(query + channels, exists & (first + i >= start) & (d < KEY_DIM), 0.0)
         k = tl.load(step + channels, exists & (d < KEY_DIM), 0.0)
         beta = tl.sigmoid(tl.load(step + gate, exists, 0.0).to(tl.float32))
-        log_decay = rate * _softplus(tl.load(step + gate + HEADS, exists, 0.0).to(tl.float32) + step_bias)
+        index = 2 * (chunk * HEADS + head).to(tl.int64)
+        if FLOOR != 0:
+            channel = head * DECAYS + d
+            a = step + QUERIES + HEADS * (VALUE_DIM + 1) + channel
+            since_start = _channel_decays(a, step_biases + channel, rate, exists, d < KEY_DIM, FLOOR)
+            since_middle = since_start - FLOOR * CHUNK / 2
+            shrunk, earlier = tl.exp(since_middle), tl.trans(k * tl.exp(-since_middle))
+            lower = beta * tl.dot(k * shrunk, earlier, input_precision=PRECISION)
+            scores = tl.dot(q * shrunk, earlier, input_precision=PRECISION)
+        else:
+            a = tl.load(step + gate + HEADS, exists, 0.0).to(tl.float32)
+            log_decay = rate * softplus(a + tl.load(step_biases + head))
+            # Each stretch has its own sum. A difference of running sums would lose a slow decay after a fast one.
+            after = tl.where(i > j, log_decay, 0.0)
+            between = tl.exp(tl.cumsum(after, 0))
+            lower = beta * between * tl.dot(k, tl.trans(k), input_precision="ieee")
+            scores = between * tl.dot(q, tl.trans(k), input_precision="ieee")
+            tl.store(decays + index * CHUNK + i, tl.exp(tl.cumsum(log_decay, 0)))
+            tl.store(decays + (index + 1) * CHUNK + j, tl.exp(tl.sum(after, 0))[None, :])
 
-        # Each stretch has its own sum, since a difference of running sums would lose a slow decay after a fast one.
-        after = tl.where(i > j, log_decay, 0.0)
-        between = tl.exp(tl.cumsum(after, 0))
-        lower = beta * between * tl.dot(k, tl.trans(k), input_precision="ieee")
         # A later position that is not finite must not meet the zeros of an earlier one. `recur` finds it again.
         inverse = _invert(tl.where((i > j) & _fits(lower, tl.float32), lower, 0.0), PRECISION)
-        scores = between * tl.dot(q, tl.trans(k), input_precision="ieee")
-
-        index = 2 * (chunk * HEADS + head).to(tl.int64)
         tl.store(matrices + (index * CHUNK + i) * CHUNK + j, tl.where(i >= j, inverse * tl.trans(beta), 0.0))
         tl.store(matrices + ((index + 1) * CHUNK + i) * CHUNK + j, tl.where(i >= j, scores, 0.0))
-        tl.store(decays + index * CHUNK + i, tl.exp(tl.cumsum(log_decay, 0)))
-        tl.store(decays + (index + 1) * CHUNK + j, tl.exp(tl.sum(after, 0))[None, :])
 
 
 @triton.jit(do_not_specialize=["ring_size", "spares"])
@@ -164,6 +176,8 @@ def recur(
     step_ring: Pointer,
     matrices: Pointer,
     decays: Pointer,
+    rates: Pointer,
+    step_biases: Pointer,
     states: Pointer,
     y: Pointer,
     ring_size: Scalar,
@@ -173,6 +187,8 @@ def recur(
     HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
+    DECAYS: tl.constexpr,
+    FLOOR: tl.constexpr,
     PADDED: tl.constexpr,
     VALUES: tl.constexpr,
     STAGES: tl.constexpr,
@@ -184,7 +200,7 @@ def recur(
     """
     await_inputs(EARLY)
     QUERIES: tl.constexpr = KEY_HEADS * KEY_DIM
-    WIDTH: tl.constexpr = QUERIES + HEADS * (VALUE_DIM + 2)
+    WIDTH: tl.constexpr = QUERIES + HEADS * (VALUE_DIM + 1 + DECAYS)
     DTYPE: tl.constexpr = steps.dtype.element_ty
     head, d = tl.program_id(1), tl.arange(0, PADDED)[None, :]
     own = tl.program_id(0) * VALUES + tl.arange(0, VALUES)
@@ -229,7 +245,16 @@ def recur(
                 v = tl.load(step + values, exists & has_value, 0.0)
                 pair, decay = matrices + index * CHUNK * CHUNK + (i * CHUNK + j), decays + index * CHUNK
                 solution, scores = tl.load(pair), tl.load(pair + CHUNK * CHUNK)
-                since_start, to_end, whole = tl.load(decay + j), tl.load(decay + CHUNK + j), tl.load(decay + CHUNK - 1)
+                if FLOOR != 0:
+                    channel = head * DECAYS + d
+                    a = step + QUERIES + HEADS * (VALUE_DIM + 1) + channel
+                    logs = _channel_decays(a, step_biases + channel, tl.load(rates + head), exists, has_key, FLOOR)
+                    last, shrunk = tl.sum(tl.where(i == CHUNK - 1, logs, 0.0), 0)[None, :], tl.exp(logs)
+                    since_start, to_end, whole, written = 1.0, 1.0, tl.exp(last), (k * tl.exp(last - logs)).to(DTYPE)
+                    q, k = (q * shrunk).to(DTYPE), (k * shrunk).to(DTYPE)
+                else:
+                    since_start, to_end = tl.load(decay + j), tl.load(decay + CHUNK + j)
+                    whole, written = tl.load(decay + CHUNK - 1), k
 
                 rounded = s.to(DTYPE)
                 errors = tl.trans(v).to(tl.float32) - since_start * tl.dot(rounded, tl.trans(k), input_precision="ieee")
@@ -246,7 +271,8 @@ def recur(
                 places = y + ((row_zero + first).to(tl.int64) * HEADS + head) * VALUE_DIM
                 tl.store(places + (i * HEADS * VALUE_DIM + own[None, :]), tl.trans(outputs), is_new & has_value)
 
-                s = tl.dot(tl.where(is_sound, u * to_end, float("nan")).to(DTYPE), k, s * whole, input_precision="ieee")
+                u = tl.where(is_sound, u * to_end, float("nan")).to(DTYPE)
+                s = tl.dot(u, written, s * whole, input_precision="ieee")
             if high * CHUNK == keep:
                 tl.store(stored, s, inside)
             low = high

@@ -60,6 +60,7 @@ def convolve(
     HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
+    DECAYS: tl.constexpr,
     TAPS: tl.constexpr,
     PADDED: tl.constexpr,
     VECTORS: tl.constexpr,
@@ -73,7 +74,7 @@ def convolve(
     await_inputs(EARLY)
     QUERIES: tl.constexpr = KEY_HEADS * KEY_DIM
     CHANNELS: tl.constexpr = 2 * QUERIES + HEADS * VALUE_DIM
-    RAW: tl.constexpr = CHANNELS + 2 * HEADS
+    RAW: tl.constexpr = CHANNELS + HEADS * (1 + DECAYS)
     PROJECTED: tl.constexpr = RAW + HEADS * VALUE_DIM
     row, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * VECTORS + tl.arange(0, VECTORS)[:, None]
     replay = replays + tl.load(segments + row) * FIELDS
@@ -103,9 +104,11 @@ def convolve(
             in_ring = step_ring + (state * step_ring_size + position % step_ring_size) * (RAW - QUERIES)
             step = tl.where(_continues_chunk(position, start), in_ring, steps + row * (RAW - QUERIES)) - QUERIES
         tl.store(tl.where(heads < KEY_HEADS, queries + row * QUERIES, step) + channels, x, inside)
-        gates = CHANNELS + tl.arange(0, 2)[None, :] * HEADS + value_heads  # b and a are copied unchanged
-        has_gates = is_value & (value_heads < HEADS)
-        tl.store(step + gates, tl.load(raw_row + gates, has_gates), has_gates)
+        b, has_b = CHANNELS + value_heads, is_value & (value_heads < HEADS)  # b and a are copied unchanged
+        own = 0 if DECAYS == 1 else d
+        a, has_a = CHANNELS + HEADS + value_heads * DECAYS + own, has_b & (own < DECAYS)
+        tl.store(step + b, tl.load(raw_row + b, has_b), has_b)
+        tl.store(step + a, tl.load(raw_row + a, has_a), has_a)
 
 
 @triton.jit
@@ -133,18 +136,20 @@ def gated_norm(
     QUERIES: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    DECAYS: tl.constexpr,
+    SIGMOID: tl.constexpr,
     PADDED: tl.constexpr,
     VECTORS: tl.constexpr,
     COPIED: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Computes norm(scale x) silu(gate) for VECTORS heads of a row. The chains' launch gives other rows zeros.
+    """Computes norm(scale x) silu(gate), or with a SIGMOID, for VECTORS heads. The chains' launch zeroes other rows.
 
     In that launch, a row's further programs each copy COPIED of its columns to the rings. That overwrites entries
     which the layer's other kernels read, so it must come last, and here it costs no launch.
     """
     await_inputs(EARLY)
-    RAW: tl.constexpr = 2 * QUERIES + HEADS * (DIM + 2)
+    RAW: tl.constexpr = 2 * QUERIES + HEADS * (DIM + 1 + DECAYS)
     NORMS: tl.constexpr = (HEADS + VECTORS - 1) // VECTORS
     row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     raw_row, replay = projected + row * (RAW + HEADS * DIM), replays + tl.load(segments + row) * FIELDS
@@ -157,7 +162,8 @@ def gated_norm(
         values = tl.load(x + row * HEADS * DIM + columns, inside & valid, 0.0) * scale
         values *= tl.rsqrt(tl.sum(values * values, 1) / DIM + eps)[:, None] * tl.load(gain + d, d < DIM, 0.0)
         gate = tl.load(raw_row + RAW + columns, inside & valid, 0.0).to(tl.float32)
-        tl.store(y + row * HEADS * DIM + columns, values * gate * tl.sigmoid(gate), inside & (valid | (DEPTH == 0)))
+        values = (values if SIGMOID else values * gate) * tl.sigmoid(gate)
+        tl.store(y + row * HEADS * DIM + columns, values, inside & (valid | (DEPTH == 0)))
     elif valid:
         state = tl.load(replay + STATE)
         # Of a segment's rows that share an entry, only the last is written.

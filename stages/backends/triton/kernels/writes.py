@@ -15,6 +15,7 @@ from spd.stages.backends.triton.kernels.common import (
     Scalar,
     await_inputs,
     column,
+    entry_of,
 )
 from spd.stages.backends.triton.kernels.fp8 import write_entries
 
@@ -27,16 +28,19 @@ def rotations(
     frequencies: Pointer,
     cos_sin: Pointer,
     scale: Scalar,
+    BACK: tl.constexpr,
     PAIRS: tl.constexpr,
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Writes the scaled cos and sin of each row's RoPE angles to `cos_sin`, [rows, 2, PAIRS], once for all layers."""
+    """Writes the scaled cos and sin for BACK positions before each row's, [rows, 2, PAIRS], once for all layers."""
     await_inputs(EARLY)
     rows, pairs = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
     valid = rows < tl.load(data)
-    angles = column(data, rows, valid, POSITION).to(tl.float32) * tl.load(frequencies + pairs, pairs < PAIRS, 0.0)
+    angles = (column(data, rows, valid, POSITION) - BACK).to(tl.float32) * tl.load(
+        frequencies + pairs, pairs < PAIRS, 0.0
+    )
     places, inside = cos_sin + rows * 2 * PAIRS + pairs, valid & (pairs < PAIRS)
     tl.store(places, tl.cos(angles) * scale, inside)
     tl.store(places + PAIRS, tl.sin(angles) * scale, inside)
@@ -85,9 +89,10 @@ def rotate_and_store(
         gain = tl.where(heads < HEADS, q_gain, k_gain)
         x = x * factor * tl.load(gain + d, inside, 0.0).to(tl.float32)
         other = other * factor * tl.load(gain + partners, valid & rotates, 0.0).to(tl.float32)
-    angles = cos_sin + rows * 2 * PAIRS + tl.where(d < PAIRS, d, partners)
-    cos, sin = tl.load(angles, valid & rotates, 1.0), tl.load(angles + PAIRS, valid & rotates, 0.0)
-    x = x * cos + tl.where(d < PAIRS, -other, other) * sin
+    if PAIRS:
+        angles = cos_sin + rows * 2 * PAIRS + tl.where(d < PAIRS, d, partners)
+        cos, sin = tl.load(angles, valid & rotates, 1.0), tl.load(angles + PAIRS, valid & rotates, 0.0)
+        x = x * cos + tl.where(d < PAIRS, -other, other) * sin
     if GROWTH != 0:
         periods = column(data, rows, valid, POSITION) // PERIOD
         x *= tl.where(heads < HEADS, 1 + GROWTH * tl.log(1 + periods.to(tl.float32)), 1.0)
@@ -97,7 +102,7 @@ def rotate_and_store(
     finite = tl.abs(x.to(q.dtype.element_ty).to(tl.float32)) < INFINITY  # float16 may overflow only here
     if values is None:
         all_finite = tl.min(finite.to(tl.int32), 1)[:, None] > 0
-        x = tl.where(all_finite, x, tl.where(d < DIM - VALUE_DIM, float("nan"), 0.0))
+        x = tl.where(all_finite, x, tl.where(d < (DIM - VALUE_DIM if DIM > VALUE_DIM else DIM), float("nan"), 0.0))
     else:
         value = tl.load(source + KV_HEADS * DIM + d, is_key, 0.0).to(tl.float32)
         finite &= tl.abs(value) < INFINITY
@@ -107,17 +112,19 @@ def rotate_and_store(
     tl.store(q + (rows.to(tl.int64) * HEADS + heads) * DIM + d, x, inside & (heads < HEADS))
 
 
-@triton.jit(do_not_specialize=["slots"])
+@triton.jit(do_not_specialize=["length", "spares"])
 def move_entries(
     entries: Pointer,
     kept_tables: Pointer,
     data: Pointer,
-    slots: Scalar,
+    length: Scalar,
+    spares: Scalar,
+    STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Each program moves one layer's keys or values, and applies a share of the edits to the kept tables.
+    """Each program moves one layer's keys, values or records, and applies a share of the edits to the kept tables.
 
     Moves run in order, so the later of two to one slot wins. No two edits have the same entry.
     """
@@ -130,9 +137,11 @@ def move_entries(
         tl.store(kept_tables + tl.load(edited + edits, exists, 0), tl.load(blocks + edits, exists), exists)
 
     columns = tl.arange(0, PADDED)
-    plane = entries + tl.program_id(0).to(tl.int64) * slots * WIDTH + columns
+    plane = entries + tl.program_id(0).to(tl.int64) * length * WIDTH + columns
     count = tl.load(data + MOVES_AT)
     moves = blocks - 2 * count  # The moves end where the block tables start.
     for move in range(count):
         source, target = tl.load(moves + 2 * move).to(tl.int64), tl.load(moves + 2 * move + 1).to(tl.int64)
-        tl.store(plane + target * WIDTH, tl.load(plane + source * WIDTH, columns < WIDTH), columns < WIDTH)
+        inside = (columns < WIDTH) & ((target + 1) % STRIDE == 0)
+        source, target = entry_of(source, spares, STRIDE), entry_of(target, spares, STRIDE)
+        tl.store(plane + target * WIDTH, tl.load(plane + source * WIDTH, inside), inside)
