@@ -105,6 +105,7 @@ def test_trees_in_a_batch_after_a_shared_prefix(tmp_path, family, kernels, stage
     for prompt, result in zip(prompts[:1] + prompts, results, strict=True):
         assert_like_transformers(model, prompt, result)
         assert result.stats["accepted"] > 5
+    assert kernels == "torch" or list(map(logprobs, results[1:])) == list(map(logprobs, plain))
 
 
 @pytest.mark.parametrize("family", NAMES)

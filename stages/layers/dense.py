@@ -5,6 +5,7 @@ from torch import Tensor
 
 from spd.stages.backends.interface import AttentionLayer, Linear, Norm, View
 from spd.stages.backends.joined import linear_of
+from spd.stages.backends.precision import evenly
 from spd.stages.errors import InputError
 from spd.stages.layers.indexers import BlockIndexer
 from spd.stages.loading.loader import Loader
@@ -42,7 +43,7 @@ class Attention:
             y = view.attend_chosen(self.layer, qkv, self._indexer(x, view))
         else:
             y = view.attend(self.layer, qkv)
-        y = y if self.gate is None else y * self.gate(x).sigmoid()
+        y = y if self.gate is None else y * evenly(torch.sigmoid, self.gate(x))
         if self.output_norm:
             return self.output_norm(self.output(y)) + x
         return self.output(y, x if self._adds_input else None)

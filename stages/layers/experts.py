@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from spd.stages.backends.interface import ExpertWeights
-from spd.stages.backends.precision import widened
+from spd.stages.backends.precision import evenly
 from spd.stages.layers.dense import Mlp
 from spd.stages.loading.loader import Loader
 from spd.stages.loading.weights import PIECE_ELEMENTS
@@ -48,7 +48,7 @@ class Experts:
         normed = self.norm(x) if self.norm else x
         y = self.routed(normed, self.router(normed), None if self._table is None else self._table[tokens])
         if self.shared and self.shared_gate:
-            gate = widened(self.shared_gate(normed)).sigmoid().to(x.dtype)
+            gate = evenly(Tensor.sigmoid, self.shared_gate(normed))
             y += gate * self.shared.down(self.shared.gate_up(normed))
         elif self.shared:
             y = self.shared.down(self.shared.gate_up(normed), y)

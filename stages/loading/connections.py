@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from spd.stages.backends.interface import Linear
 from spd.stages.backends.joined import linear_of
-from spd.stages.backends.precision import widened
+from spd.stages.backends.precision import evenly, widened
 from spd.stages.backends.streams import Mixing, Reading
 
 if TYPE_CHECKING:
@@ -66,8 +66,7 @@ class GatedConnection(Connection):
     def read(self, streams: Tensor) -> Reading:
         normed, rank = self._norm(streams.unflatten(1, (self.spec.count, -1))).flatten(1), self.spec.rank
         down = self._down(normed)
-        low = down[:, :rank]
-        gates = self._up(F.silu(low if low.is_cuda else widened(low)).to(low.dtype).contiguous())
+        gates = self._up(evenly(F.silu, down[:, :rank]).contiguous())
         return Reading(self.kernels.read_gated(normed, gates), down[:, rank:])
 
 

@@ -2,6 +2,6 @@
 
 from spd.stages.extension import load_extension
 
-INTERFACE_VERSION = 6  # must equal kInterfaceVersion in interface.h
+INTERFACE_VERSION = 7  # must equal kInterfaceVersion in interface.h
 
 kernels, MISSING = load_extension(f"{__name__}._kernels", INTERFACE_VERSION, "the native CPU kernels")

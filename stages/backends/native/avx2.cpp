@@ -34,6 +34,7 @@ inline void interleave(Vec even, Vec odd, float* to) {
 #include "linear.h"
 #include "attention.h"
 #include "latent.h"
+#include "delta.h"
 #include "layers.h"
 #include "choice.h"
 }  // namespace
@@ -42,5 +43,5 @@ inline void interleave(Vec even, Vec odd, float* to) {
 #pragma clang attribute pop
 #endif
 
-const Kernels kAvx2 = {linear, attention, latent, layers, read_through, choose, likeliest, rank};
+const Kernels kAvx2 = {linear, attention, latent, recur, layers, read_through, choose, likeliest, rank};
 #endif

@@ -10,13 +10,17 @@ import torch
 from torch import Tensor
 
 from spd.stages.backends import native
-from spd.stages.backends.interface import AttentionLayer, Cache, Linear, Norm
+from spd.stages.backends.interface import AttentionLayer, Cache, Linear, Norm, RecurrentCache
 from spd.stages.backends.native.arguments import PANEL, SAME_SIZE, STORAGE, address
 from spd.stages.backends.native.cache import NativeCache
+from spd.stages.backends.native.delta import NativeRule
 from spd.stages.backends.native.sampler import NativeSampler
 from spd.stages.backends.sampler import SamplerKernels
 from spd.stages.backends.torch.backend import TorchBackend
+from spd.stages.backends.torch.delta import TorchRecurrentCache
 from spd.stages.errors import InputError
+from spd.stages.mixers import DeltaSpec
+from spd.stages.packet import CacheSize
 from spd.stages.spec import Gate
 from spd.stages.weights.packed import Packed, Packing, Weight
 
@@ -32,7 +36,7 @@ def huge_pages(size: int) -> Tensor:
 
 
 class NativeBackend(TorchBackend):
-    """Runs linear maps, attention and sampling in C++. Routing, the recurrence, records and streams run in PyTorch."""
+    """Runs linear maps, attention, the recurrence and sampling in C++. Routing, records and streams run in PyTorch."""
 
     def __init__(self, dtype: torch.dtype, avx2: bool = True) -> None:
         if native.MISSING:
@@ -74,6 +78,9 @@ class NativeBackend(TorchBackend):
 
     def cache(self, layers: Sequence[AttentionLayer], blocks: int) -> Cache:
         return NativeCache(self, self.avx2, layers, blocks)
+
+    def recurrent_cache(self, spec: DeltaSpec, layers: int, size: CacheSize) -> RecurrentCache:
+        return TorchRecurrentCache(self, spec, layers, size, NativeRule(self.avx2))
 
     @cached_property
     def sampler(self) -> SamplerKernels:

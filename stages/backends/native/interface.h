@@ -11,7 +11,7 @@
 #include <vector>
 
 // Raise this whenever an argument list or a layout changes, here and in __init__.py.
-constexpr int kInterfaceVersion = 6;
+constexpr int kInterfaceVersion = 7;
 
 // A matrix is stored in panels of 16 outputs: [outputs / 16][inputs][16]. In a KV cache block, each head's keys form
 // one panel, with the 16 slots as its outputs.
@@ -65,6 +65,15 @@ struct AttentionCall {
   const int32_t* tables;
   const int32_t* tails;
   int rows, threads;
+};
+
+// A chain is one head of one segment. The inputs and y are [chains][steps][their size].
+struct RecurrenceCall {
+  const float *q, *k, *v, *decay, *beta;
+  float* states;  // [chains][key_dim][value_dim]. Each becomes the state after its chain's `kept` steps.
+  float* y;
+  const int32_t* kept;  // [chains] or null
+  int chains, steps, key_dim, value_dim, decays, threads;
 };
 
 // The arguments of a decoder layer's five kernel calls that are the same for every packet.
@@ -123,6 +132,7 @@ struct Kernels {
   void (*linear)(const LinearCall&);
   void (*attention)(const AttentionCall&);
   void (*latent)(const AttentionCall&);
+  void (*recur)(const RecurrenceCall&);
   void (*layers)(const LayersCall&);
   float (*read_through)(const char* memory, long bytes, int streams, int threads);
   void (*choose)(const ChoiceCall&, int64_t* chosen);

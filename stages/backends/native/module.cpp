@@ -68,6 +68,15 @@ PyObject* attention(PyObject*, PyObject* args) {
   return without_gil([&] { (c.values ? kernels(avx2).attention : kernels(avx2).latent)(c); });
 }
 
+PyObject* recur(PyObject*, PyObject* args) {
+  RecurrenceCall c;
+  int avx2;
+  if (!PyArg_ParseTuple(args, "p(nnnnnnnn)(iiiii)i", &avx2, &c.q, &c.k, &c.v, &c.decay, &c.beta, &c.states, &c.y, &c.kept,
+                        &c.chains, &c.steps, &c.key_dim, &c.value_dim, &c.decays, &c.threads))
+    return nullptr;
+  return without_gil([&] { kernels(avx2).recur(c); });
+}
+
 // Returns one LayerPlan as bytes. Python concatenates the plans of a stage's layers and passes them to `layers`.
 PyObject* plan_layer(PyObject*, PyObject* args) {
   LayerPlan p = {};
@@ -126,6 +135,7 @@ PyObject* rank(PyObject*, PyObject* args) {
 
 PyMethodDef methods[] = {{"linear", linear, METH_VARARGS, nullptr},
                          {"attention", attention, METH_VARARGS, nullptr},
+                         {"recur", recur, METH_VARARGS, nullptr},
                          {"plan_layer", plan_layer, METH_VARARGS, nullptr},
                          {"layers", layers, METH_VARARGS, nullptr},
                          {"read_through", read_through, METH_VARARGS, nullptr},

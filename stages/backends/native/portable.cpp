@@ -52,8 +52,9 @@ inline void narrow(float x, Half* to) {
 #include "linear.h"
 #include "attention.h"
 #include "latent.h"
+#include "delta.h"
 #include "layers.h"
 #include "choice.h"
 }  // namespace
 
-const Kernels kPortable = {linear, attention, latent, layers, read_through, choose, likeliest, rank};
+const Kernels kPortable = {linear, attention, latent, recur, layers, read_through, choose, likeliest, rank};

@@ -15,6 +15,7 @@ from spd.stages.mixers import DeltaSpec
 from spd.stages.packet import CacheSize, Ints, Packet
 
 CHUNK = 64
+Rule = Callable[..., tuple[Tensor, Tensor]]
 
 
 def delta_rule(
@@ -63,8 +64,12 @@ class TorchRecurrentCache(RecurrentCache):
 
     fits_graphs = False
 
-    def __init__(self, backend: Backend, spec: DeltaSpec, layers: int, size: CacheSize) -> None:
-        self._backend, self._spec = backend, spec
+    def __init__(
+        self, backend: Backend, spec: DeltaSpec, layers: int, size: CacheSize, rule: Rule | None = None
+    ) -> None:
+        """A `rule` takes the place of `delta_rule`. Its inputs are rounded from float64, and so alike in any batch."""
+        self._backend, self._spec, self._rule = backend, spec, rule or delta_rule
+        self._dtype = torch.float64 if rule else backend.precise_dtype
         self._settled = SettledPositions(size)
         self._lookahead = size.lookahead
         self._ring_size = spec.ring_size(size.lookahead)
@@ -133,7 +138,7 @@ class TorchRecurrentCache(RecurrentCache):
             own = branches[:, 0]
             y[own] = self._run_branches(layer, branches, inputs["delta_paths"][own], mixed[own])
         activation = torch.sigmoid if self._spec.sigmoid_gate else F.silu
-        return (layer.norm(y).flatten(1) * activation(gate.to(y.dtype))).to(projected.dtype)
+        return (layer.norm(y).flatten(1) * activation(gate.to(self._dtype))).to(projected.dtype)
 
     def _recall(self, layer: DeltaLayer, state: Tensor | int, positions: Tensor) -> Tensor:
         """Reads the inputs at these positions from the ring. Positions before 0 give zeros, to pad the convolution."""
@@ -145,12 +150,13 @@ class TorchRecurrentCache(RecurrentCache):
         spec, heads = self._spec, self._spec.value_heads
         values = heads * spec.value_dim
         qkv, b, a = mixed.to(self._states.dtype).split([spec.channels, heads, heads * spec.decays], -1)
-        qkv = F.silu((qkv.unfold(1, spec.kernel, 1) * layer.convolution).sum(-1))
+        first, *others = map(torch.mul, qkv.unfold(1, spec.kernel, 1).unbind(-1), layer.convolution.unbind(1))
+        qkv = F.silu(sum(others, first).to(self._dtype), inplace=True)
         qk = qkv[..., :-values].unflatten(-1, (2, spec.key_heads, 1, -1))
         qk = qk * (qk.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
         q, k = qk.expand(-1, -1, -1, -1, heads // spec.key_heads, -1).flatten(3, 4).unbind(2)
         v = qkv[..., -values:].unflatten(-1, (heads, -1))
-        b, a = (x[:, spec.kernel - 1 :] for x in (b, a))
+        b, a = (x[:, spec.kernel - 1 :].to(self._dtype) for x in (b, a))
         a, rate = (a + layer.step_bias).unflatten(-1, (heads, -1)), layer.rate[:, None]
         log_decay = spec.decay_floor * (-rate * a).sigmoid() if spec.decay_floor else rate * F.softplus(a)
         steps = (q * spec.key_dim**-0.5, k, v, log_decay, b.sigmoid()[..., None])
@@ -167,7 +173,7 @@ class TorchRecurrentCache(RecurrentCache):
         before = states[state].masked_fill((settled == 0)[:, None, None, None], 0)
         kept = (offsets[-length:] < newly_settled[:, None])[:, None, :, None]
         q, k, v, log_decay, beta = steps
-        y, after = delta_rule(q, k, v, log_decay, beta, before, kept)
+        y, after = self._rule(q, k, v, log_decay, beta, before, kept)
         states.index_copy_(0, state, after)
         return y
 
@@ -181,7 +187,7 @@ class TorchRecurrentCache(RecurrentCache):
         in_ring = self._recall(layer, state, positions.where(back >= 0, -1))
         q, k, v, log_decay, beta = self._steps(layer, spares[slots].where(slots[..., None] > 0, in_ring))
         before = self._states[layer.number][state[:, 0]]
-        y, _ = delta_rule(q, k, v, log_decay, beta, before, None)
+        y, _ = self._rule(q, k, v, log_decay, beta, before, None)
         return y[torch.arange(len(y), device=y.device), :, (position - settled)[:, 0]]
 
     def _run_long(self, layer: DeltaLayer, replay: Replay, mixed: Tensor) -> Tensor:
@@ -206,7 +212,7 @@ class TorchRecurrentCache(RecurrentCache):
         else:
             outputs = []
             for q, k, v, log_decay, beta in zip(*(x.split(CHUNK, 2) for x in steps), strict=True):
-                y, state = delta_rule(q, k, v, log_decay, beta, state, torch.ones_like(beta))
+                y, state = self._rule(q, k, v, log_decay, beta, state, torch.ones_like(beta))
                 outputs.append(y)
             y = torch.cat(outputs, 2).transpose(1, 2)
         states[replay.state] = state[0]
