@@ -2,6 +2,8 @@
 
 import os
 from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -10,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from spd.comm.store import Placement, Store
-from spd.comm.transport import PeerLost, RankFailure, Transfers, Transport
+from spd.comm.transport import Collectives, PeerLost, RankFailure, Transfers, Transport
 
 # A message's first send has this fixed size. It holds the length and the first bytes; any rest is a second send.
 FRAME_BYTES = 4096
@@ -97,6 +99,22 @@ class GlooTransport(Transport):
         self._group = None
 
 
+@dataclass
+class NcclCollectives(Collectives):
+    """They have a communicator of their own, and may be part of a graph."""
+
+    group: Any
+
+    def gather(self, x: Tensor) -> Sequence[Tensor]:
+        parts = x.new_empty(len(self.ranks), *x.shape)
+        dist.all_gather_into_tensor(parts, x[None], self.group)
+        return [parts[sorted(self.ranks).index(rank)] for rank in self.ranks]
+
+    def add_up(self, x: Tensor) -> Tensor:
+        dist.all_reduce(x := x.contiguous(), group=self.group)
+        return x
+
+
 class NcclTransport(GlooTransport):
     """Sends tensors over one NCCL communicator, created at start-up, and messages over Gloo.
 
@@ -111,7 +129,7 @@ class NcclTransport(GlooTransport):
         if store.port is not None:  # spd started these ranks itself, so they are all on one host
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         torch.cuda.set_device(device)  # Each thread has its own, and NCCL would otherwise take memory on card 0.
-        self._store = store
+        self._store, self._device, self._shards = store, device, list[Any]()
         self._tensors: Any
         if not dist.is_initialized():
             prefixed = dist.PrefixStore("nccl", store.torch_store)
@@ -133,6 +151,18 @@ class NcclTransport(GlooTransport):
         for work in dist.batch_isend_irecv(batch) if batch else ():
             work.wait()
 
+    def among(self, groups: Sequence[Sequence[int]], rank: int) -> Collectives:
+        own = super().among(groups, rank)
+        torch.cuda.set_device(self._device)
+        for ranks in groups:
+            group = dist.new_group(sorted(ranks), FOREVER, "nccl", device_id=self._device)
+            if rank in ranks:
+                self._shards.append(group)
+                own = NcclCollectives(self, ranks, rank, group)
+        # A communicator's first call must not be recorded.
+        own.add_up(own.gather(torch.zeros(1, device=self._device))[0]).item()
+        return own
+
     def check(self, thorough: bool = False) -> None:
         # Every rank posts a failure to the store before it aborts.
         if self._tensors is None or (thorough and self._store.get("failure")):
@@ -145,11 +175,13 @@ class NcclTransport(GlooTransport):
         """Aborts the communicator, to unblock a host that waits for a lost transfer. Any thread may call this."""
         tensors, self._tensors = self._tensors, None
         if tensors is not None:
-            dist.distributed_c10d._abort_process_group(tensors)
+            for group in (*self._shards, tensors):
+                dist.distributed_c10d._abort_process_group(group)
 
     def close(self, failed: bool = False) -> None:
         super().close(failed)
         if failed:
             self.abort()
         elif self._tensors is not None:
-            dist.destroy_process_group(self._tensors)
+            for group in (*self._shards, self._tensors):
+                dist.destroy_process_group(group)

@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -27,6 +29,7 @@ class Transport(ABC):
     """
 
     name: str
+    waiting: AbstractContextManager[None] = nullcontext()  # It is entered while a collective blocks the host.
 
     @abstractmethod
     def post(self, peer: int, message: bytes) -> None:
@@ -44,6 +47,10 @@ class Transport(ABC):
         ones of all peers have ended, which can deadlock.
         """
 
+    def among(self, groups: Sequence[Sequence[int]], rank: int) -> "Collectives":
+        """Returns the collectives of the rank's own group. All ranks must call it, with the same groups."""
+        return Collectives(self, next((group for group in groups if rank in group), [rank]), rank)
+
     def check(self, thorough: bool = False) -> None:  # noqa: B027 - most transports raise in `exchange` itself
         """Raises RankFailure if what has been received may be garbage. Call it after a sync, before using the result.
 
@@ -54,6 +61,30 @@ class Transport(ABC):
     @abstractmethod
     def close(self, failed: bool = False) -> None:
         """Releases the connections. If `failed` is set, it does not wait for any peer."""
+
+
+@dataclass
+class Collectives:
+    """All of a group's ranks call these in the same order, and never between a transfer's start and its end.
+
+    No other tensors travel between them, so the collectives have those connections to themselves.
+    """
+
+    transport: Transport
+    ranks: Sequence[int]
+    rank: int
+
+    def gather(self, x: Tensor) -> Sequence[Tensor]:
+        """Returns each rank's x, which must all have one shape."""
+        parts = [x if peer == self.rank else x.new_empty(x.shape) for peer in self.ranks]
+        receives = [(peer, part) for peer, part in zip(self.ranks, parts, strict=True) if peer != self.rank]
+        with self.transport.waiting:
+            self.transport.exchange([(peer, x) for peer, _ in receives], receives)
+        return parts
+
+    def add_up(self, x: Tensor) -> Tensor:
+        first, *others = self.gather(x.contiguous())
+        return sum(others, first)
 
 
 class Rotated(Transport):
@@ -72,6 +103,9 @@ class Rotated(Transport):
 
     def exchange(self, sends: Transfers = (), receives: Transfers = ()) -> None:
         self._inner.exchange(*([(self._ranks[peer], x) for peer, x in each] for each in (sends, receives)))
+
+    def among(self, groups: Sequence[Sequence[int]], rank: int) -> Collectives:
+        return self._inner.among([[self._ranks[peer] for peer in group] for group in groups], self._ranks[rank])
 
     def check(self, thorough: bool = False) -> None:
         self._inner.check(thorough)

@@ -12,7 +12,7 @@ from spd.comm.store import Placement, Store
 from spd.comm.transport import RankFailure
 
 POLL_SECONDS = 0.25
-# A rank enters this context for each step of work, and never while it waits for a peer.
+# A rank enters this context for each step of work, and never while it waits for another stage.
 Step = AbstractContextManager[Any]
 Result = TypeVar("Result")
 
@@ -57,7 +57,7 @@ class Watchdog:
         exits: Callable[[], dict[int, int]] = dict,
     ) -> None:
         """Starts the threads. `exits` returns the exit code, by rank, of each child process that has ended."""
-        self.steps = StepCounter()
+        self.steps, self.waits = StepCounter(), StepCounter()
         self.failure: Failure | None = None
         self.peers = set(range(place.size)) - {place.rank}  # the ranks whose heartbeats are checked
         self._store, self._place, self._timeout = store, place, timeout
@@ -142,7 +142,7 @@ class Watchdog:
         while self.failure is None and not self._stopped.wait(POLL_SECONDS):
             counts = {rank: count for rank, count in dict(self._beats).items() if rank in self.peers}
             steps = self.steps.count
-            if steps % 2:  # this rank is inside a step
+            if steps % 2 and not self.waits.count % 2:  # this rank is inside a step, and not waiting for a shard
                 counts[me] = steps
             for rank, count in counts.items():
                 last, polls = unchanged.get(rank, (0, 0))

@@ -54,6 +54,7 @@ class PipelineConfig:
     dedicated_head: bool = False
     transport: str = "auto"
     timeout: float = 120.0
+    tensor_parallel: int = 1
 
 
 @dataclass
@@ -117,11 +118,20 @@ class BenchConfig:
     draft_ms: float | None = None
     long: bool = False
     interleave: bool | None = None
+    like: str | None = None
+    cards: int | None = None
+    links: list[str] | None = None
+
+    @property
+    def only_simulates(self) -> bool:
+        return self.stage_ms is not None or self.like is not None
 
 
 @dataclass
 class DoctorConfig:
     memory_gb: float | None = None
+    cards: int | None = None
+    links: str | None = None
 
 
 @dataclass

@@ -72,6 +72,7 @@ class LLM:
         draft_vocabulary: int | None = None,
         groups: int | None = None,
         cache_dtype: str = "auto",
+        tensor_parallel: int = 1,
     ) -> None:
         method = (lambda _: speculation) if isinstance(speculation, Method) else None
         config = Config(
@@ -90,7 +91,7 @@ class LLM:
             max_rows=max_rows,
             max_context=max_context,
             pipeline=PipelineConfig(
-                stages, None if layers is None else list(layers), dedicated_head, transport, timeout
+                stages, None if layers is None else list(layers), dedicated_head, transport, timeout, tensor_parallel
             ),
             speculation=SpeculationConfig(
                 str(speculation),

@@ -10,6 +10,7 @@ from math import ceil, prod, sqrt
 from typing import Any, ClassVar
 
 from spd.stages.parts import Part, RecordSpec, Rope
+from spd.stages.shards import Shards
 
 CHUNK = 16  # The Triton kernels store a recurrent state only at multiples of this many positions, and replay the rest.
 LOWEST_FLOOR = -5.0  # Below it, float32 could not hold a chunk's decay.
@@ -22,6 +23,22 @@ class Mixer(Part, ABC):
 
     window: int = 0  # A row reads only this many of the latest positions. 0 means all of them.
     fp8: bool = False  # whether what it caches for each token is rounded to e4m3
+
+    @property
+    def head_groups(self) -> tuple[int, int]:
+        """How many groups of heads it has, and how many heads."""
+        raise NotImplementedError
+
+    def with_heads(self, groups: int, heads: int) -> "Mixer":
+        raise NotImplementedError
+
+    def share(self, shards: Shards) -> "Mixer":
+        """Returns the mixer that has only a shard's heads."""
+        return self if shards.count == 1 else self.with_heads(*map(len, shards.heads(*self.head_groups)))
+
+    @property
+    def most_shards(self) -> int:
+        return self.head_groups[1]
 
     def with_fp8(self, fp8: bool) -> "Mixer":
         records: dict[str, Any] = {name: replace(each, fp8=fp8) for name, each in self._own_records.items()}
@@ -112,6 +129,14 @@ class AttentionSpec(Mixer):
     value_norm: bool = False  # whether each head's value has a norm without weights
     values_from_keys: bool = False  # whether `k_proj` gives the values too, before their norm
     indexer: RecordSpec | None = None  # With these keys, a row reads only the groups that rank best.
+    whole: tuple[int, int] | None = None  # for a shard's share, the `head_groups` of the whole
+
+    @property
+    def head_groups(self) -> tuple[int, int]:
+        return self.kv_heads, self.heads
+
+    def with_heads(self, groups: int, heads: int) -> "AttentionSpec":
+        return replace(self, kv_heads=groups, heads=heads, whole=self.head_groups)
 
     @property
     def queries(self) -> int:
@@ -143,7 +168,7 @@ class AttentionSpec(Mixer):
 
     @property
     def cache_format(self) -> Hashable:
-        return self.kind, self.heads, self.kv_heads, self.head_dim, self.latent, self.fp8
+        return self.kind, self.heads, self.kv_heads, self.head_dim, self.latent, self.fp8, self.whole
 
     @property
     def products_per_position(self) -> int:
@@ -176,6 +201,14 @@ class LatentSpec(Mixer):
 
     indexer: RecordSpec | None = None  # With these keys, a row reads only the groups that rank best.
     shares_indexer: bool = False  # whether a row reads what it has read in the layer before
+    whole: tuple[int, int] | None = None  # as in `AttentionSpec`
+
+    @property
+    def head_groups(self) -> tuple[int, int]:
+        return 1, self.heads
+
+    def with_heads(self, groups: int, heads: int) -> Mixer:
+        return replace(self, heads=heads, whole=self.head_groups)
 
     @property
     def rotary_dim(self) -> int:
@@ -186,7 +219,9 @@ class LatentSpec(Mixer):
         """What the backend runs: one KV head, whose key is (rotary part, latent)."""
         dim = self.rotary_dim + self.latent
         sizes: dict[str, Any] = {"heads": self.heads, "kv_heads": 1, "head_dim": dim, "latent": self.latent}
-        return AttentionSpec(**sizes, rope=self.rope, score_scale=self.scale * sqrt(dim), fp8=self.fp8)
+        return AttentionSpec(
+            **sizes, rope=self.rope, score_scale=self.scale * sqrt(dim), fp8=self.fp8, whole=self.whole
+        )
 
     @property
     def needs_previous(self) -> bool:
@@ -228,6 +263,18 @@ class CompressedSpec(Mixer):
     indexer: RecordSpec | None = None
 
     @property
+    def head_groups(self) -> tuple[int, int]:
+        return self.output_groups, self.latest.heads
+
+    def with_heads(self, groups: int, heads: int) -> Mixer:
+        latest, pooled = replace(self.latest, heads=heads), self.pooled and replace(self.pooled, heads=heads)
+        return replace(self, output_groups=groups, latest=latest, pooled=pooled)
+
+    @property
+    def most_shards(self) -> int:
+        return self.output_groups
+
+    @property
     def queries(self) -> int:
         return self.latest.heads * self.latest.width
 
@@ -260,6 +307,10 @@ class NgramSpec(Mixer):
     kernel: int
 
     @property
+    def most_shards(self) -> int:
+        return len(self.sizes)
+
+    @property
     def table_parameters(self) -> int:
         return self.table_rows * self.width // len(self.sizes)
 
@@ -281,6 +332,13 @@ class DeltaSpec(Mixer):
     kernel: int  # the length of the convolution
     decay_floor: float = 0.0  # With a number, each key channel has its own decay, whose log stays above this.
     sigmoid_gate: bool = False  # whether the output's gate is a sigmoid, in place of a SiLU
+
+    @property
+    def head_groups(self) -> tuple[int, int]:
+        return self.key_heads, self.value_heads
+
+    def with_heads(self, groups: int, heads: int) -> Mixer:
+        return replace(self, key_heads=groups, value_heads=heads)
 
     @property
     def decays(self) -> int:

@@ -4,10 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
+from math import ceil
 from typing import Any
 
 from spd.stages.mixers import AttentionSpec, DeltaSpec, Mixer, NgramSpec
 from spd.stages.parts import Part, StreamSpec
+from spd.stages.shards import Shards
 
 CLAMP_LIMIT, CLAMP_SLOPE = 7.0, 1.702
 SILU_LIMIT = 10.0
@@ -156,6 +158,18 @@ class ModelSpec:
         others = dict.fromkeys(self.window_layers, windowed) | dict.fromkeys(self.delta_layers, delta) | self.own_mixers
         mixers = [others.get(layer, self.attention) for layer in range(self.num_layers)]
         return [each.with_fp8(True) if self.fp8_cache and not each.is_recurrent else each for each in mixers]
+
+    @property
+    def most_shards(self) -> int:
+        """Each needs a head of every layer, and an expert."""
+        return min(self.experts or self.heads, *(each.most_shards for each in self.mixers_in(range(self.num_layers))))
+
+    def share(self, shards: Shards) -> "ModelSpec":
+        """Returns a model whose layers and tables are as large as a shard's part of this one's."""
+        names = "vocab_size", "intermediate_size", "shared_expert_size", "experts", "active_experts"
+        sizes: dict[str, Any] = {name: ceil(getattr(self, name) / shards.count) for name in names}
+        ngrams = {i: replace(each, table_rows=each.table_rows // shards.count) for i, each in self.ngrams.items()}
+        return replace(self, **sizes, own_mixers=dict(enumerate(x.share(shards) for x in self.mixers)), ngrams=ngrams)
 
     def mixers_in(self, layers: Iterable[int]) -> list[Mixer]:
         """Returns all that has a cache in these layers, which includes their n-grams."""

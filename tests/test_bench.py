@@ -261,6 +261,13 @@ def test_simulated_stages_and_drafters_take_their_given_time(llama, compare, mon
     assert speeds == pytest.approx([1 / 0.006, 5 / 0.010]) and "contenders" not in report
     assert [each["speedup"] for each in results] == pytest.approx([1, 3])
 
+    settings = BenchConfig(["none"], 1, project=[2], like="llama-70b", cards=8, links=["nvlink", "network"])
+    fast, slow = compare(llama, settings)["projection"]["2"]["contenders"].values()
+    # Each card reads a quarter of 139 GB at 3 TB/s. A layer adds 25 µs, and four gathers of 8.4 µs and a little.
+    assert (
+        1 / fast["decode_tokens_per_second"] == pytest.approx(0.0116 + 80 * 59e-6, rel=0.02) and slow["speedup"] < 0.9
+    )
+
 
 @pytest.mark.parametrize(
     ("settings", "message"),
@@ -268,6 +275,8 @@ def test_simulated_stages_and_drafters_take_their_given_time(llama, compare, mon
         (BenchConfig(stage_ms=1), "Name the stage counts"),
         (BenchConfig(project=[2], draft_ms=1), "needs bench.stage_ms"),
         (BenchConfig(project=[2], stage_ms=float("nan")), "milliseconds"),
+        (BenchConfig(project=[3], like="llama-70b", cards=8, links=["pcie"]), "must divide the cards"),
+        (BenchConfig(["none/tensor_parallel:2"], host=True), "one rank for each stage"),
         (BenchConfig(project=[9]), "5 layers"),
         (BenchConfig(host=True, project=[2]), "cannot be combined"),
         (BenchConfig(["none", "transformers"], host=True), "transformers cannot be simulated"),

@@ -12,6 +12,7 @@ from spd.engine.bench.shapes import SHAPES
 from spd.engine.planning.needs import rank_needs
 from spd.engine.planning.plan import make_plan
 from spd.engine.tasks.doctor import doctor
+from spd.stages.errors import InputError
 from tests.conftest import SHARED
 from tests.test_quantised import NAMES, SAMPLES
 
@@ -22,9 +23,9 @@ GPT_OSS_120B = {"model_type": "gpt_oss", "quantization_config": {"quant_method":
 
 @pytest.fixture
 def ask(tmp_path, capsys):
-    def ask(shape, memory_gb, stages=None, **settings):
+    def ask(shape, memory_gb, stages=None, cards=None, links=None, **settings):
         (tmp_path / "config.json").write_text(json.dumps(shape))
-        settings |= {"doctor": DoctorConfig(memory_gb), "pipeline": PipelineConfig(stages)}
+        settings |= {"doctor": DoctorConfig(memory_gb, cards, links), "pipeline": PipelineConfig(stages)}
         return doctor(Config("doctor", str(tmp_path), **settings)), capsys.readouterr().out
 
     return ask
@@ -62,6 +63,27 @@ def test_the_fewest_stages_and_the_packed_sizes(ask, shape, quantization, memory
 def test_the_advice_fits_the_case(ask, shape, settings, advised):
     code, shown = ask(shape, 24, 1, **settings)
     assert code == 1 and "more stages" in shown and re.findall(r"(?:dtype|quantization)=\w+", shown) == advised
+
+
+def test_slower_links_get_more_stages(ask):
+    best = {}
+    for links in ("nvlink", "nvlink:4", "PCIe", "network"):
+        _, shown = ask(LLAMA_70B, 80, cards=8, links=links, max_context=4096)
+        best[links] = int(re.search(r"launch.py model=\S+ max_context=4096 pipeline.tensor_parallel=(\d)", shown)[1])
+        assert ("--nnodes 2" in shown and "--nproc-per-node 4" in shown) == (links == "nvlink:4")
+    assert best["nvlink"] == 8 and best["nvlink:4"] == 4 and best["network"] <= best["PCIe"] < 8
+    assert "Use at most 64" in ask(LLAMA_70B, 80, cards=128, links="pcie:8")[1]
+
+
+@pytest.mark.parametrize(("cards", "links"), [(8, None), (None, "pcie"), (8, "usb"), (8, "pcie:3"), (8, "pcie:0")])
+def test_cards_that_are_described_badly(ask, cards, links):
+    with pytest.raises(InputError, match=r"doctor\.links"):
+        ask(LLAMA_70B, 80, cards=cards, links=links)
+
+
+def test_the_links_of_this_machine_are_measured(cuda, llama, capsys):
+    assert doctor(Config("doctor", llama, device="cuda")) == 0
+    assert re.search(r"cards over pcie-no-peer(.|\n)*torchrun --nproc-per-node", capsys.readouterr().out)
 
 
 def test_a_card_that_holds_no_layer(ask):

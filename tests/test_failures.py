@@ -71,6 +71,19 @@ def test_a_middle_rank_that_is_killed_or_stopped(job, launcher, sent, cause):
     assert cause in ours(started.stderr)[0]
 
 
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("0:oom", "rank 0 ran out"), ("2:hang", "rank 2 hangs"), ("1:oom-at-load", "rank 1 ran out")]
+)
+@pytest.mark.every(2)
+def test_a_failing_shard_is_named_and_not_those_that_wait_for_it(job, fault, cause):
+    arguments = *job[0], "pipeline.timeout=3", "pipeline.tensor_parallel=2"
+    with Run(*torchrun(4, script=FAULTY), *arguments, FAULT=fault) as started:
+        started.until(lambda: "Sampling" in started.stderr)
+        assert started.finish(limit=33) != 0
+    (message,) = ours(started.stderr)
+    assert cause in message
+
+
 def test_a_job_that_is_killed_interrupted_and_terminated_loses_nothing(llama, job):
     arguments, output = job
     spawning = [*SPD, "pipeline.stages=2"]

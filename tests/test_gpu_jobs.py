@@ -104,6 +104,24 @@ def test_a_hybrid_model_with_a_draft_model_on_two_nodes(job, hybrid):
     job.assert_ticks(2, syncs=2, launches=0)
 
 
+def test_two_stages_of_two_ranks_have_their_collectives_in_graphs(job, llama):
+    drafts = ["speculation=auto", f"speculation.model={llama}", "speculation.width=3", "speculation.passes=1"]
+    job.run(*torchrun(4, script=ON_CARDS), *job.of(llama), *SMALL, *drafts, "pipeline.tensor_parallel=2")
+    assert job.assert_done()["accepted"] > 10
+    ticks = [json.loads((job.folder / f"ticks-{rank}.json").read_text()) for rank in range(3)]
+    assert all(each["sync"] == 0 and each["replay"] == 1 for each in ticks) and ticks[0]["launch"] <= 1
+
+
+@slow
+def test_a_timed_stage_of_two_ranks_with_experts_and_a_dying_one(job):
+    arguments, answers = four_bit(job, "awq-experts")
+    command = [*torchrun(2, script=ON_CARDS), *arguments[:-1], *SMALL, "pipeline.tensor_parallel=2"]
+    with Run(*command, **job.environment, DYING="0", DYING_AT="5") as started:
+        assert started.finish(300) != 0
+    job.run(*command)
+    job.assert_done(answers)
+
+
 def test_four_bit_experts_with_a_dedicated_head(job):
     arguments, answers = four_bit(job, "awq-experts")
     job.run(*torchrun(3, script=ON_CARDS), *arguments, *SMALL, "speculation=none")

@@ -165,6 +165,8 @@ def test_nccl_has_nccls_rules(tmp_path):
     assert outcomes.pop("one transfer for each peer") == "None None 1.0"
     assert "deadlock" in outcomes.pop("two transfers for a peer")
     assert "deadlock" in outcomes.pop("both send first")
+    assert outcomes.pop("a collective after a transfer") == "3.0 3.0 3.0"
+    assert "deadlock" in outcomes.pop("a collective beside a transfer")
     assert "sent 4 x torch.float32, and 3 x" in outcomes.pop("sizes that differ")
     assert "contiguous tensors on the rank's own card" in outcomes.pop("a host tensor")
     assert outcomes.pop("two ranks on a card").count("Duplicate GPU") == 3 and not outcomes

@@ -30,7 +30,7 @@ READS = {name: ("width", *entry(name).reads) for name in METHODS} | {"none": (),
 # `auto` has no `learn` here: a head that learnt would know the prompts by the second round.
 READS["auto"] = ("width", "model", "draft_quantization", "draft_vocabulary", *entry("spd").reads)
 READS |= dict.fromkeys(("lockstep", "random"), ("width", "model", "draft_quantization"))
-SHARED = ("stages", "dedicated_head", "max_batch", "threads", "target", "prefix", "quantization")
+SHARED = ("stages", "tensor_parallel", "dedicated_head", "max_batch", "threads", "target", "prefix", "quantization")
 OPTIONS = {name: (*SHARED, *keys) for name, keys in READS.items()}
 OPTIONS["random"] += ("keep",)
 OPTIONS["transformers"] = ("dtype", "threads", "lookup", "max_batch")
@@ -49,7 +49,7 @@ def default_contenders(config: Config, spec: ModelSpec) -> list[str]:
         grows = "passes" in READS.get(method, ()) and config.speculation.width is None
         own = [f"{method}/width:{width}" for width in (1, 4, 16)] if grows else [method]
         return ["none/stages:1", "none/stages:1/max_batch:64", *own]
-    if config.bench.stage_ms is not None:
+    if config.bench.only_simulates:
         return ["none", method]
     llama = ["llama.cpp", "llama.cpp/lookup:2"] if _llama_cpp_obstacle(spec) is None else []
     if config.bench.long:
@@ -115,6 +115,7 @@ class Contender:
             settings["model"] = None  # `speculation.model` is for the contenders that cannot do without one
         if "stages" in options:
             layout = replace(layout, stages=options["stages"], layers=None)
+        layout = replace(layout, tensor_parallel=options.get("tensor_parallel", layout.tensor_parallel))
         return replace(
             given,
             model=options.get("target", given.model),

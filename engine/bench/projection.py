@@ -3,17 +3,31 @@
 The stages take a set time without using a core, and the drafts and verdicts are replayed from a real run.
 """
 
+from dataclasses import replace
 from typing import Any
 
 from spd.configs.schema import BenchConfig
+from spd.engine.bench.shapes import SHAPES
 from spd.engine.bench.show import aligned
 from spd.engine.bench.tape import Tape
+from spd.engine.planning.estimates import Cards
+from spd.engine.planning.links import Wiring
 from spd.engine.runtime.timing import time_host
 from spd.speculation.policy.timings import MEASURED_ROWS, Timings
+from spd.stages.families import describe_model
+from spd.stages.partition import balanced_split
+
+H100_BYTES = 80e9
 
 
-def given_timings(settings: BenchConfig, stages: int, dedicated_head: bool) -> Timings:
-    """Returns the settings' times, which are the same for any number of rows. The LM head is part of the last stage."""
+def given_timings(settings: BenchConfig, stages: int, dedicated_head: bool, links: str | None = None) -> Timings:
+    """Returns the settings' times. `stage_ms` holds for any number of rows, and includes the last stage's LM head."""
+    if settings.like and settings.cards and settings.links:
+        spec, wiring = describe_model(SHAPES[settings.like]), links or settings.links[0]
+        cards = Cards(H100_BYTES, Wiring.parse("bench.links", wiring, settings.cards))
+        split = balanced_split(spec.layer_costs, [0] * (stages - 1) + [spec.lm_head_cost], 1)
+        timings = cards.timings(spec, split, settings.cards // stages, (settings.draft_ms or 0) / 1e3, dedicated_head)
+        return replace(timings, host_per_row=time_host())
 
     def flat(milliseconds: float | None) -> list[float]:
         return [(milliseconds or 0) / 1e3] * len(MEASURED_ROWS)
@@ -33,13 +47,21 @@ def simulate(tape: Tape, timings: Timings) -> dict[str, Any]:
     }
 
 
-def project(tapes: dict[str, Tape], rounds: int) -> dict[str, Any]:
+def project(tapes: dict[str, Tape], settings: BenchConfig) -> dict[str, Any]:
     """Returns the figures of one stage count. Each contender's are those of its median round.
 
-    Speed-ups are against the first contender that is `none`, or else against the first one.
+    Speed-ups are against the first contender that is `none`, or else against the first one. Several wirings replay
+    the same run, which has made its choices for the first of them.
     """
-    runs = [{label: simulate(tape, tape.timings) for label, tape in tapes.items()} for _ in range(rounds)]
-    results = {}
+    cases, rounds = {label: (tape, tape.timings) for label, tape in tapes.items()}, settings.rounds
+    if settings.links:
+        cases = {
+            f"{label} over {links}": (tape, given_timings(settings, len(own.stages), own.dedicated_head, links))
+            for links in settings.links
+            for label, (tape, own) in cases.items()
+        }
+    runs = [{label: simulate(*case) for label, case in cases.items()} for _ in range(rounds)]
+    results, tapes = {}, {label: tape for label, (tape, _) in cases.items()}
     for label in tapes:
         results[label] = sorted((each[label] for each in runs), key=lambda run: run["tick_seconds"])[rounds // 2]
     plain = next((label for label, tape in tapes.items() if tape.trial.contender.method == "none"), next(iter(tapes)))

@@ -21,6 +21,7 @@ from spd.engine.bench.host import host_costs, host_table
 from spd.engine.bench.long_form import long_form_sets
 from spd.engine.bench.projection import given_timings, project, projection_table
 from spd.engine.bench.rounds import interleaves, run_together
+from spd.engine.bench.shapes import SHAPES
 from spd.engine.bench.show import plot, table
 from spd.engine.bench.tape import Tape
 from spd.engine.bench.trial import Trial, maker_of
@@ -63,7 +64,7 @@ def bench(config: Config) -> int:
     if settings.host:
         report["host"] = costs = host_costs(_record(config, contenders), settings.rounds)
         print(f"The host's work, with a device and other ranks that take no time.\n{host_table(costs)}")
-    elif settings.stage_ms is None:
+    elif not settings.only_simulates:
         report |= _measure(config, contenders, sampling, interleaves(config, contenders, spec))
     if settings.project:
         save_report(config, report)  # what has been measured is kept, whatever becomes of the simulation
@@ -135,7 +136,7 @@ def _check(config: Config, contenders: list[Contender], spec: ModelSpec) -> None
         raise InputError("bench.plot needs matplotlib. Install it with pip install '.[plot]'.")
     if settings.long and config.input:
         raise InputError("bench.long has prompts of its own. Leave out either it or input.")
-    if settings.interleave is not None and (settings.host or settings.stage_ms is not None):
+    if settings.interleave is not None and (settings.host or settings.only_simulates):
         raise InputError("bench.interleave orders measured runs, and this one only simulates. Leave it out.")
     _check_simulation(settings, contenders, spec)
     check_paths(config)
@@ -156,21 +157,34 @@ def _check_simulation(settings: BenchConfig, contenders: list[Contender], spec: 
         raise InputError("bench.stage_ms and bench.draft_ms are milliseconds, from 0 up.")
     if settings.stage_ms is not None and not settings.project:
         raise InputError("bench.stage_ms is the time of a simulated stage. Name the stage counts: bench.project=[4,8].")
-    if settings.draft_ms is not None and settings.stage_ms is None:
+    if settings.draft_ms is not None and not settings.only_simulates:
         raise InputError("bench.draft_ms needs bench.stage_ms. Leave both out to simulate the times measured here.")
     if settings.host and (settings.project or settings.plot):
         raise InputError("bench.host cannot be combined with bench.project or bench.plot. Run them one at a time.")
-    if settings.stage_ms is not None and settings.plot:
-        raise InputError("bench.plot draws measured speeds, and bench.stage_ms only simulates. Leave one of them out.")
+    if settings.only_simulates and settings.plot:
+        raise InputError("bench.plot draws measured speeds, and this run only simulates. Leave it out.")
+    if (settings.like, settings.cards, settings.links) != (None, None, None):
+        whole = settings.cards and settings.links and all(settings.cards % each == 0 for each in settings.project or ())
+        if not (whole and settings.project and settings.like in SHAPES and settings.stage_ms is None):
+            raise InputError(
+                "These go together, in place of bench.stage_ms: bench.like=llama-70b bench.cards=8 bench.links=[pcie] "
+                f"bench.project=[2,4]. The stage counts must divide the cards. The shapes are {', '.join(SHAPES)}."
+            )
+        for links in settings.links or ():
+            given_timings(settings, 1, False, links)
     peers = [each.label for each in contenders if each.method not in READS]
-    pinned = [each.label for each in contenders if "stages" in each.options] if settings.project else []
+    pinned = [each.label for each in contenders if _is_pinned(each)] if settings.project else []
     # Where speeds are also measured, the other contenders take part only in that.
-    nothing_else = settings.host or settings.stage_ms is not None or len({*peers, *pinned}) == len(contenders)
+    nothing_else = settings.host or settings.only_simulates or len({*peers, *pinned}) == len(contenders)
     if (settings.host or settings.project) and nothing_else and (peers or pinned):
         raise InputError(
             f"The contender {[*peers, *pinned][0]} cannot be simulated. Only spd's own can, and bench.project sets "
             "their stages. Change bench.contenders."
         )
+
+
+def _is_pinned(contender: Contender) -> bool:
+    return bool(contender.options.keys() & {"stages", "tensor_parallel"})
 
 
 def read_sets(config: Config) -> dict[str, list[Line]]:
@@ -214,8 +228,10 @@ def _record(config: Config, contenders: list[Contender], stages: int | None = No
     tapes = {}
     for contender in contenders:
         layout = contender.config(config).pipeline
+        if layout.tensor_parallel > 1:
+            raise InputError("bench.host and bench.project replay one rank for each stage. For more, see bench.cards.")
         given = given_timings(settings, layout.stages or len(layout.layers or ()), layout.dedicated_head)
-        measured = stages and settings.stage_ms is None
+        measured = stages and not settings.only_simulates
         tapes[contender.label] = Tape(Trial(config, contender, sets, sampling), None if measured else given)
         log.info("recorded %s", contender.label)
     return tapes
@@ -223,9 +239,11 @@ def _record(config: Config, contenders: list[Contender], stages: int | None = No
 
 def _project(config: Config, contenders: list[Contender]) -> dict[int, Any]:
     settings = config.bench
-    ours = [each for each in contenders if each.method in READS and "stages" not in each.options]
-    projection = {stages: project(_record(config, ours, stages), settings.rounds) for stages in settings.project or ()}
+    ours = [each for each in contenders if each.method in READS and not _is_pinned(each)]
+    projection = {stages: project(_record(config, ours, stages), settings) for stages in settings.project or ()}
     times = "the times measured here" if settings.stage_ms is None else f"{settings.stage_ms} ms"
-    print(f"\nA simulation, not a measurement: one device per stage, and stages that take {times}.")
+    devices = f"one device per stage, and stages that take {times}"
+    devices = f"{settings.like}'s estimated times on {settings.cards} H100s" if settings.like else devices
+    print(f"\nA simulation, not a measurement: {devices}.")
     print(projection_table(projection))
     return projection

@@ -53,6 +53,7 @@ class SimulatedBackend(Backend):
         bias: Tensor | None = None,
         gate: Gate = Gate.NONE,
         packing: Packing | None = None,
+        all_outputs: int = 0,
     ) -> Linear:
         _discard(pieces)
         return Weightless(outputs // 2 if gate else outputs, inputs)

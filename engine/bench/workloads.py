@@ -133,7 +133,7 @@ def embedding(backend: Backend, spec: ModelSpec, rows: int) -> None:
 def experts(backend: Backend, spec: ModelSpec, packing: Packing | None, tile: Tile, rows: int) -> None:
     matrix = Matrix(0, 0, lambda: iter([]), packing)
     score_bias = _empty(backend, spec.experts).float() if spec.sigmoid_routing else None
-    layer: Any = backend.experts(spec, [ExpertWeights([matrix], matrix)], score_bias)
+    layer: Any = backend.experts(spec, [ExpertWeights([matrix], matrix)] * spec.experts, score_bias)
     layer.tiling = {1: tile}
     given = _empty(backend, rows, spec.active_experts).float() if spec.hashed_layers else None
     layer(_empty(backend, rows, spec.hidden_size), _empty(backend, rows, spec.experts), given)

@@ -21,7 +21,7 @@ from spd.engine.core.gain import Gain
 from spd.engine.core.scheduler import InFlightPacket, Scheduler
 from spd.engine.core.totals import Totals
 from spd.engine.core.verification import Verification
-from spd.engine.planning.topology import Coordinate, Topology, packet_message
+from spd.engine.planning.topology import Topology, packet_message, rows_message
 from spd.engine.requests.request import Request, Sequence
 from spd.speculation.policy.policy import Policy
 from spd.speculation.sampling.choosing import TokenChooser
@@ -51,7 +51,7 @@ class Driver:
         # drafts, and skip the sequences whose drafts are about to be dropped.
         self.syncs_cost_nothing = target.backend.device.type == "cpu"
         sending = [(index, levels) for index, levels in enumerate(topology.to_driver) if levels]
-        self._senders = [(topology.rank_at(Coordinate(index)), index, levels) for index, levels in sending]
+        self._senders = [(topology.groups[index][-1], index, levels) for index, levels in sending]
         # The target's hidden states after its last layer. A dedicated head receives them here.
         self.final = stage.runner.buffers.output if stage else target.activations(1, self.scheduler.max_rows).zero_()
         best = policy.drafter.ranked or (0 if policy.rule.judges_rounds else None)
@@ -59,6 +59,8 @@ class Driver:
         self.chooser = TokenChooser(
             target.backend, self.final, target.lm_head, target.spec.vocab_size, most_rows, best=best, checked=True
         )
+        if topology.followers:
+            self.chooser.run.announce = lambda rows: self._tell_followers(rows_message(rows))
         self.ticks, self._busy_seconds = 0, 0.0
         # During a tick, entry i is the packet that stage i runs, or None if that stage is idle.
         self._in_flight: deque[InFlightPacket | None] = deque([None] * (self.topology.stages - 1))
@@ -81,8 +83,8 @@ class Driver:
             sent = scheduler.next_packet()
         self._in_flight.appendleft(sent)
         if sent:
-            if self.topology.driver:
-                self.transport.post(self.topology.entry, packet_message(sent.packet))
+            for entry in self.topology.entries:
+                self.transport.post(entry, packet_message(sent.packet))
             if taps := self.policy.drafter.taps:
                 taps.sent(sent.rows)
             self.totals.prefill_tokens += sent.prefill_rows
@@ -95,7 +97,7 @@ class Driver:
         if self.stage is None:
             with self.step:
                 self._draft(readback)
-        hidden = self._collect(ticks_ago=1 if self.stage else 0) if self.topology.driver else None
+        hidden = self._collect(ticks_ago=1 if self.stage else 0) if self._senders else None
         oldest = self._in_flight.pop()
         with self.step:
             verification = Verification(oldest, self.policy)
@@ -174,6 +176,8 @@ class Driver:
                 self.final[0, : sent.packet.size] = hidden
             verification.queue(self.final, self.chooser, readback)
             return None
+        if self.topology.followers:
+            self._tell_followers(packet_message(sent.packet, verification.stale))
         if verification.stale:
             self.stage.skip(sent.packet)
             return None
@@ -182,6 +186,15 @@ class Driver:
         levels = self.stage(sent.packet, hidden, extra)
         verification.queue(levels, self.chooser, readback)
         return levels
+
+    def broadcast(self, message: bytes) -> None:
+        """Sends a message that reaches every other rank."""
+        for rank in (*self.topology.entries, *self.topology.followers):
+            self.transport.post(rank, message)
+
+    def _tell_followers(self, message: bytes) -> None:
+        for rank in self.topology.followers if self.target.shards.is_live else ():
+            self.transport.post(rank, message)
 
     def confirm(self) -> None:
         """Marks what the running sequences have generated so far as safe to save. It raises if a rank has failed."""

@@ -73,7 +73,7 @@ class SplitCache:
         self._plan, self._least_last = plan, method.needs.shared_layers
         cards = torch.cuda.device_count() if plan.device == "cuda" else 0
         machine = socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES"), cards, plan.device, plan.threads
-        layout = len(plan.split), plan.dedicated_head, plan.dtype, plan.kernels, plan.graphs
+        layout = len(plan.split), plan.shards, plan.dedicated_head, plan.dtype, plan.kernels, plan.graphs
         key = repr((FORMAT_VERSION, machine, layout, asdict(plan.spec), config.speculation, config.max_batch))
         home = os.environ.get("SPD_CACHE_DIR") or os.path.expanduser("~/.cache/spd")  # noqa: PTH111 - never raises
         self.path = Path(home) / "splits" / f"{sha256(key.encode()).hexdigest()[:32]}.json"

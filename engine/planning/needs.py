@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import torch
 
 from spd.engine.planning.plan import Plan
+from spd.engine.planning.topology import Topology
 from spd.speculation.method import Method
-from spd.stages.partition import layer_ranges
+from spd.stages.shards import Shards
 from spd.stages.spec import ModelSpec
 
 
@@ -35,13 +36,18 @@ def rank_needs(plan: Plan, method: Method) -> list[MemoryNeeds]:
         )
 
     spec, needs = plan.spec, []
-    for rank, layers in enumerate(layer_ranges(plan.split) + [range(0)] * plan.dedicated_head):
-        is_driver = rank == plan.ranks - 1
+    topology, shares = Topology(plan.split, plan.dedicated_head, (), plan.shards), Shards(0, plan.shards).all
+    for rank, (stage, shard) in enumerate(topology.coordinates):
+        is_driver, has_layers = rank == topology.driver, stage < topology.stages
         drafter_parameters = method.needs.stored_parameters if is_driver else 0
         drafter_caches = method.needs.cached_layers if is_driver else 0
-        # Stage 0 and a drafter with weights need the embedding, and the driver needs the LM head.
-        tables = spec.table_bytes(item, rank == 0 or drafter_parameters > 0, is_driver)
-        needs.append(of_layers(spec, layers, tables + drafter_parameters * item, drafter_caches))
+        # Stage 0 and a drafter with weights need the embedding, and the driver's stage needs the LM head.
+        own = spec.share(shares[shard]) if has_layers and plan.shards > 1 else spec
+        embeds = stage == 0 or (drafter_parameters > 0 and own is spec)
+        tables = own.table_bytes(item, embeds, is_driver or rank in topology.followers)
+        tables += spec.table_bytes(item) if drafter_parameters and own is not spec else 0
+        layers = topology.layers[stage] if has_layers else range(0)
+        needs.append(of_layers(own, layers, tables + drafter_parameters * item, drafter_caches))
     for model in method.needs.models:
         whole = of_layers(model, range(model.num_layers), model.table_bytes(item))
         needs[-1].weights += whole.weights

@@ -59,10 +59,11 @@ class Plan:
     quantization: str | None = None
     drains: bool = False  # whether the driver finishes its requests after a signal to stop
     checks_drafter: bool = False  # whether the pipeline tries the drafter on a short text after loading
+    shards: int = 1  # the ranks of each stage
 
     @property
     def ranks(self) -> int:
-        return len(self.split) + self.dedicated_head
+        return len(self.split) * self.shards + self.dedicated_head
 
     def setup(self, config: Config) -> MethodSetup:
         """Rebuilds the `MethodSetup` that the method was chosen from, for a rank that has received only the plan."""
@@ -88,6 +89,7 @@ def check_settings(config: Config) -> None:
     require_choice("pipeline.transport", config.pipeline.transport, ("auto", "gloo", "local"))
     counts = {name: getattr(config, name) for name in ("threads", "max_batch", "max_rows", "max_context")}
     counts |= {"pipeline.stages": config.pipeline.stages, "cache.tokens": config.cache.tokens}
+    counts |= {"pipeline.tensor_parallel": config.pipeline.tensor_parallel or 0}
     for name, count in (counts | {"speculation.width": config.speculation.width}).items():
         if count is not None and (type(count) is not int or count < 1):
             raise InputError(f"{name} must be a whole number from 1 up, not {count!r}.")
@@ -158,8 +160,16 @@ def make_plan(config: Config, started_ranks: int | None, own_method: MethodMaker
     stages = _count_stages(config, started_ranks)
     method = (own_method or choose_method)(_setup(config, source, spec, device, stages, kernels))
     _check_streams(spec, method, config.task)
+    if (shards := config.pipeline.tensor_parallel) > 1:
+        _check_shards(config, spec, method)
+    # Threads meet on the host for a collective, which a graph cannot hold.
+    graphs = config.graphs and not (shards > 1 and config.pipeline.transport == "local")
+    if device == "cuda" and graphs != config.graphs:
+        log.warning("With pipeline.transport=local, tensor parallelism runs without CUDA graphs.")
     certain = method.offer.fallback if method.offer else method
-    split = choose_split(config, spec, stages, certain, getattr(torch, dtype).itemsize, _card_memory(config, device))
+    split = choose_split(
+        config, spec, stages, certain, getattr(torch, dtype).itemsize, shards * _card_memory(config, device)
+    )
     max_rows = config.max_rows or max(default_max_rows(device, spec), method.widest)
     if max_rows < method.width and not method.tuned:
         raise InputError(f"speculation.width={method.width} is more than max_rows={max_rows}. Raise max_rows.")
@@ -171,7 +181,8 @@ def make_plan(config: Config, started_ranks: int | None, own_method: MethodMaker
         device=device,
         dtype=dtype,
         kernels=kernels,
-        graphs=config.graphs,
+        graphs=graphs,
+        shards=shards,
         threads=config.threads,
         split=split,
         dedicated_head=config.pipeline.dedicated_head,
@@ -186,6 +197,18 @@ def make_plan(config: Config, started_ranks: int | None, own_method: MethodMaker
         checks_drafter=method.needs.unproven is not None and not random_weights,
     )
     return plan, method
+
+
+def _check_shards(config: Config, spec: ModelSpec, method: Method) -> None:
+    setting = f"pipeline.tensor_parallel={config.pipeline.tensor_parallel}"
+    if config.pipeline.tensor_parallel > spec.most_shards:
+        raise InputError(f"{setting} would leave a rank without heads or experts. Use at most {spec.most_shards}.")
+    if config.task == "train":
+        raise InputError(f"task=train does not work with {setting}. Use more stages in its place.")
+    if method.needs.shared_layers:
+        raise InputError(
+            f"speculation={method.name} drafts in the target's layers, so it cannot have {setting}. Use auto."
+        )
 
 
 def _check_streams(spec: ModelSpec, method: Method, task: str) -> None:
@@ -213,11 +236,16 @@ def _count_stages(config: Config, started_ranks: int | None) -> int:
         return pipeline.stages or len(pipeline.layers or [0])
     if pipeline.transport == "local":
         raise InputError("pipeline.transport=local runs every stage in one process. Start it without torchrun.")
-    stages = started_ranks - pipeline.dedicated_head
-    if pipeline.stages not in (None, stages):
-        with_head = " with a dedicated head" if pipeline.dedicated_head else ""
+    shards, with_head = pipeline.tensor_parallel, " with a dedicated head" if pipeline.dedicated_head else ""
+    stages, left = divmod(started_ranks - pipeline.dedicated_head, shards)
+    if left:
         raise InputError(
-            f"pipeline.stages={pipeline.stages} needs {pipeline.stages + pipeline.dedicated_head} ranks"
+            f"torchrun's {started_ranks} ranks{with_head} make no whole stages of pipeline.tensor_parallel={shards}. "
+            "Change --nproc-per-node."
+        )
+    if pipeline.stages not in (None, stages):
+        raise InputError(
+            f"pipeline.stages={pipeline.stages} needs {pipeline.stages * shards + pipeline.dedicated_head} ranks"
             f"{with_head}, but torchrun started {started_ranks}. "
             "Change --nproc-per-node, or leave pipeline.stages out."
         )

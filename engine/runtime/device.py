@@ -16,7 +16,7 @@ from spd.stages.errors import InputError
 class Device:
     def __init__(self, plan: Plan, place: Placement, as_thread: bool = False) -> None:
         """Raises InputError if the node has too few GPUs. Ranks that are threads may share one."""
-        self.threads = plan.threads or max(1, usable_cores() // (1 if as_thread else place.local_size))
+        self.threads = plan.threads or max(1, usable_cores() // (plan.shards if as_thread else place.local_size))
         self.torch = torch.device("cpu")
         self._callers_card = ExitStack()
         if plan.device == "cuda":

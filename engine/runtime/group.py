@@ -56,6 +56,7 @@ class RankGroup:
         self.children = children or []
         self._disposable = disposable
         self.transport: GlooTransport | None = None
+        self.before_closing: Callable[[], None] = lambda: None
         self._closed = threading.Event()
         self._announced = False
         # Maps rank to process id, for the peers on the same host that may be killed if they hang.
@@ -113,6 +114,7 @@ class RankGroup:
             polls = self.place.size * torch.get_num_threads() <= usable_cores()
             connect = partial(SocketTransport, store, self.place, self.gather, polls)
         self.transport = self.watchdog.outwait(connect)
+        self.transport.waiting = self.watchdog.waits
         return self.transport
 
     def fail(self, error: BaseException) -> BaseException:
@@ -162,6 +164,7 @@ class RankGroup:
         self._closed.set()
         self.watchdog.stop()
         try:
+            self.before_closing()
             if self.transport:
                 self.transport.close(failed)
         finally:

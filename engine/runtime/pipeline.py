@@ -186,6 +186,8 @@ class Pipeline:
             return
         warn_of_short_context(plan, self.size)
         layout = f"layers {plan.split}"
+        if plan.shards > 1:
+            layout += f" on {plan.shards} ranks each"
         if plan.dedicated_head:
             layout += " and a dedicated head"
         if plan.ranks > 1:
@@ -217,7 +219,7 @@ class Pipeline:
         """On the driver: sends a JSON value to the script on every other rank. It does nothing without torchrun."""
         if self.launcher.runs_script_everywhere:
             with self.guard():
-                self.driver.transport.post(self._topology.entry, value_message(value))
+                self.driver.broadcast(value_message(value))
 
     def unload(self) -> None:
         """Ends the ranks' loops, and frees the weights."""
@@ -225,8 +227,8 @@ class Pipeline:
             if self._loaded and not self.is_driver:
                 for _ in self.serve():
                     pass
-            elif self._loaded and self.plan.ranks > 1:
-                self.driver.transport.post(self._topology.entry, STOP)
+            elif self._loaded:
+                self.driver.broadcast(STOP)
             self.launcher.stopped()
             if self._loaded and self._traces:
                 self._write_trace()
@@ -238,7 +240,7 @@ class Pipeline:
         others = range(self.plan.ranks - len(self._traces))
         spans = [read_message(self.driver.transport.take(rank)) for rank in others]
         spans += [trace.spans for trace in self._traces]
-        self.breakdown = write_trace(Path(self.config.trace), spans, self._traces[-1].stale)
+        self.breakdown = write_trace(Path(self.config.trace), spans, self._traces[-1].stale, self._topology)
 
     def close(self) -> None:
         if not self.closed:

@@ -1,6 +1,8 @@
 """The launchers that run each rank in its own process."""
 
+import os
 from dataclasses import asdict
+from functools import partial
 from glob import glob
 from itertools import count
 from pathlib import Path
@@ -37,8 +39,12 @@ class ProcessLauncher(Launcher):
         place = group.place._replace(rank=(group.place.rank - first) % size)
         device = Device(plan, place)
         device.enter()
+        if plan.shards > 1:  # Otherwise NCCL may wait for other ranks while a graph is recorded.
+            os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
+            os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
         transport = Rotated(group.connect(device.torch, plan.transport), first, size)
-        self._rank = Rank(plan, place, device, transport, group.watchdog.steps)
+        self._rank = group.watchdog.outwait(partial(Rank, plan, place, device, transport, group.watchdog.steps))
+        group.before_closing = self._rank.forget_graphs
         return [self._rank]
 
     def share_size(self, size: CacheSize | None) -> CacheSize:

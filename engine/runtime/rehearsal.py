@@ -41,6 +41,9 @@ def rehearse(loop: Worker | Driver, size: CacheSize, method: Method | None) -> N
     """Runs the rank's largest computations once, and on the driver the sampling too. `method` is None on a worker."""
     for computation in list(loop.target.backend.computations):
         computation.rehearse()
+    if isinstance(loop, Worker) and loop.is_follower:
+        rows = max(min(size.max_rows, SCORED_ROWS), min(size.max_rows, size.graph_rows))
+        loop.target.lm_head(loop.target.activations(rows).zero_())
     if isinstance(loop, Driver) and method:
         _rehearse_sampling(loop, size, method)
         _rehearse_scoring(loop, size)

@@ -25,6 +25,7 @@ def make_report(pipeline: Pipeline, sampling: dict[str, Any]) -> dict[str, Any]:
         "pipeline": {
             "stages": len(plan.split),
             "layers": plan.split,
+            "tensor_parallel": plan.shards,
             "dedicated_head": plan.dedicated_head,
             "transport": pipeline.transport,
         },

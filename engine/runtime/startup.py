@@ -8,11 +8,13 @@ from spd.engine.core.driver import Driver
 from spd.engine.core.worker import Worker
 from spd.engine.planning import offers
 from spd.engine.planning.memory import FreeMemory, fit_cache, size_cache
+from spd.engine.planning.topology import Topology
 from spd.engine.runtime import tuning
 from spd.engine.runtime.launcher import Launcher
 from spd.engine.runtime.rank import Rank
 from spd.speculation.method import Method
 from spd.speculation.policy.timings import Timings
+from spd.stages.errors import InputError
 from spd.stages.packet import CacheSize
 
 
@@ -44,6 +46,9 @@ def load_ranks(config: Config, launcher: Launcher, ranks: list[Rank], method: Me
             rank.resize(loop, size)
         launcher.barrier()
     timings = None
+    if plan.shards > 1:
+        _require_same_graphs(launcher, ranks[-1].topology, loops)
+        ranks[-1].shards.is_live = len(ranks) == 1  # Threads are timed in turn, and so without their collectives.
     if plan.timed:
         curves = launcher.gather([rank.time(loop) for rank, loop in pairs])
         if method and isinstance(driver := loops[-1], Driver):
@@ -53,10 +58,18 @@ def load_ranks(config: Config, launcher: Launcher, ranks: list[Rank], method: Me
                 ranks[-1].change_method(driver, size, method)
             driver.policy.tune(timings)
             tuning.remember_split(config, plan, method, timings, memories)
-    if substitute:
-        for rank, loop in pairs:
+    for rank, loop in pairs:
+        rank.shards.is_live = True
+        if substitute:
             substitute.attach(loop, rank.coordinate.stage)
     return Loaded(loops, size, method, timings)
+
+
+def _require_same_graphs(launcher: Launcher, topology: Topology, loops: list[Worker | Driver]) -> None:
+    """A graph pads its rows, so a shard without graphs would send the others fewer than they expect."""
+    counts = launcher.gather([len(loop.stage.runner.graphs) if loop.stage else 0 for loop in loops])
+    if any(len({counts[rank] for rank in group}) > 1 for group in topology.groups):
+        raise InputError("Some ranks of a stage can use CUDA graphs and others cannot. Add graphs=false.")
 
 
 def _gather(launcher: Launcher, own: list[FreeMemory]) -> list[FreeMemory]:

@@ -29,8 +29,8 @@ class ThreadLauncher(Launcher):
         self._network = LocalNetwork(count, aborts_quietly=True)
         places = [Placement(index, count, index, count) for index in range(count)]
         # On a CPU, concurrent ranks would only compete for the cores and the GIL. A lock makes them take turns, and
-        # each uses all the cores during its turn.
-        turn: Step = threading.Lock() if plan.device == "cpu" else nullcontext()
+        # each uses all the cores during its turn. Shards wait for each other in the middle of a step, so they cannot.
+        turn: Step = threading.Lock() if plan.device == "cpu" and plan.shards == 1 else nullcontext()
         self._ranks = [
             Rank(plan, place, Device(plan, place, as_thread=True), transport, turn)
             for place, transport in zip(places, self._network.transports, strict=True)

@@ -1,7 +1,7 @@
 """Times a rank's work once all ranks have loaded. All do so at once, so that they slow each other as in a job."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from math import inf
 from statistics import median
@@ -10,6 +10,7 @@ import torch
 
 from spd.engine.core.driver import Driver
 from spd.engine.core.worker import Worker
+from spd.engine.planning.topology import value_message
 from spd.speculation.drafter import Drafter
 from spd.speculation.policy.growth import Growth
 from spd.speculation.policy.timings import MEASURED_ROWS, Curve
@@ -22,21 +23,29 @@ from spd.stages.packet import PacketBuilder
 ROUNDS = 5
 # After each number of rounds, no further one starts once a curve has taken this long. A median needs three.
 ENOUGH_SECONDS = (inf, 3.0, 6.0, 0.3, 0.3, 0.0)
+IN_STEP = (inf, inf, inf, 0.0)
 
 
 @torch.inference_mode()
 def time_rank(loop: Worker | Driver, most_rows: int) -> dict[str, Curve]:
     """Returns the curves of `Timings` that this rank can measure. The packets belong to no sequence."""
     measure = partial(_curve, loop.target.backend, most_rows)
-    curves = {"stage": measure(loop.stage.runner.idle)} if loop.stage else {}
+    in_step = loop.target.shards.is_live  # Shards must then make the same calls, however long those take.
+    curves = {"stage": measure(loop.stage.runner.idle, IN_STEP if in_step else ENOUGH_SECONDS)} if loop.stage else {}
+    if isinstance(loop, Worker) and loop.is_follower and in_step:
+        next(loop.serve())
     if isinstance(loop, Driver):
         levels = loop.final if loop.final.numel() else loop.target.activations(1, 1).zero_()
         curves["lm_head"] = measure(partial(loop.chooser.idle, levels))
+        for follower in loop.topology.followers if in_step else ():
+            loop.transport.post(follower, value_message(None))
         curves["draft_pass"] = measure(loop.policy.drafter.idle_pass)
     return curves
 
 
-def _curve(backend: Backend, most_rows: int, work: Callable[[int], object]) -> Curve:
+def _curve(
+    backend: Backend, most_rows: int, work: Callable[[int], object], enough: Sequence[float] = ENOUGH_SECONDS
+) -> Curve:
     def seconds(rows: int) -> float:
         start = time.perf_counter()
         work(rows)
@@ -46,7 +55,7 @@ def _curve(backend: Backend, most_rows: int, work: Callable[[int], object]) -> C
     seconds(1)  # The first call may allocate memory, or read pages for the first time.
     counts = [min(rows, most_rows) for rows in MEASURED_ROWS]
     rounds, start = list[list[float]](), time.perf_counter()
-    while time.perf_counter() - start < ENOUGH_SECONDS[len(rounds)]:
+    while time.perf_counter() - start < enough[len(rounds)]:
         rounds.append([seconds(rows) for rows in counts])
     return [median(times) for times in zip(*rounds, strict=True)]
 

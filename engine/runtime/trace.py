@@ -15,6 +15,7 @@ import torch
 from spd.engine.core.driver import Driver
 from spd.engine.core.verification import Verification
 from spd.engine.core.worker import Worker
+from spd.engine.planning.topology import Topology
 
 MOST_SPANS = 500_000  # per rank; later spans are not recorded
 
@@ -66,7 +67,7 @@ class Trace:
         setattr(owner, method, timed)
 
 
-def write_trace(path: Path, ranks: list[list[Span]], stale: list[bool]) -> list[dict[str, float]]:
+def write_trace(path: Path, ranks: list[list[Span]], stale: list[bool], topology: Topology) -> list[dict[str, float]]:
     """Writes the timeline, and returns each rank's microseconds per tick by span name.
 
     `ranks` holds each rank's spans, with the driver's last.
@@ -79,11 +80,11 @@ def write_trace(path: Path, ranks: list[list[Span]], stale: list[bool]) -> list[
         is_driver = rank == len(ranks) - 1
         packets = iter(stale)
         own = Counter[str]()
-        label = "driver" if is_driver else f"stage {rank}"
+        label = "driver" if is_driver else f"stage {topology.coordinates[rank].stage}"
         events.append({"ph": "M", "name": "thread_name", "pid": 0, "tid": rank, "args": {"name": label}})
         for name, start, length, exclusive in spans:
             # A worker runs every packet, so its stage spans line up with the entries of `stale`.
-            if name == "stage" and not is_driver and next(packets, False):
+            if name == "stage" and not is_driver and rank not in topology.followers and next(packets, False):
                 name = "discarded"
             if name == "wait":  # clip the waits that a worker has before the first tick and after the last
                 start, length = max(start, first), min(start + length, last) - max(start, first)

@@ -73,10 +73,9 @@ def _on_all_ranks(pipeline: Pipeline, name: str, argument: Any = None) -> str | 
     with pipeline.guard():
         pipeline.device.enter()
         errors = [driver.keeper.call(name, argument)] if call.in_turn else []
-        if workers := range(driver.topology.driver):
-            driver.transport.post(driver.topology.entry, call_message(call))
+        driver.broadcast(call_message(call))
         errors += [] if call.in_turn else [driver.keeper.call(name, argument)]
-        errors += [read_message(driver.transport.take(rank)) for rank in workers]
+        errors += [read_message(driver.transport.take(rank)) for rank in range(driver.topology.driver)]
     return next(filter(None, errors), None)
 
 

@@ -1,13 +1,17 @@
 """`task=doctor`: shows what a run would do and whether it fits in memory, from the model's config alone."""
 
 import logging
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from spd.comm.store import Placement, torchrun_place
 from spd.configs.schema import Config, SpeculationConfig
+from spd.engine.planning.estimates import Cards
+from spd.engine.planning.links import Wiring
 from spd.engine.planning.memory import FreeMemory, size_cache, warn_of_short_context
 from spd.engine.planning.needs import rank_needs
 from spd.engine.planning.offers import if_it_fits
@@ -15,6 +19,7 @@ from spd.engine.planning.plan import Plan, make_plan
 from spd.engine.runtime import tuning
 from spd.engine.runtime.device import Device
 from spd.engine.runtime.group import transport_kind
+from spd.engine.tasks.layouts import compare_layouts
 from spd.speculation.drafting.stored import needs_download
 from spd.speculation.method import Method
 from spd.speculation.registry import unread_settings
@@ -31,15 +36,62 @@ def doctor(config: Config) -> int:
     if started and started.rank != started.size - 1:
         return 0
     launched = started if started and started.size > 1 else None
-    head = config.speculation.head
+    given, head = config, config.speculation.head
     unfetched = head if head is not None and needs_download(head) else None
     if unfetched:
         config = replace(config, speculation=SpeculationConfig("none"))
     plan, method = make_plan(config, launched.size if launched else None)
+    count, cards = _cards(config, plan, launched)
     if config.doctor.memory_gb is None:
-        return _for_this_machine(config, plan, method, launched, unfetched)
+        code = _for_this_machine(config, plan, method, launched, unfetched)
+    else:
+        code = _for_devices_of(int(config.doctor.memory_gb * 1e9), config, plan, method, launched, unfetched)
+    if cards:
+        with _without_warnings():
+            compare_layouts(given, count, cards, partial(_fit, config.speculation, int(cards.memory)))
+    return code
 
-    free = int(config.doctor.memory_gb * 1e9)
+
+def _cards(config: Config, plan: Plan, launched: Placement | None) -> tuple[int, Cards | None]:
+    """Returns the cards on which to compare layouts: those of the settings, or else this machine's."""
+    told = config.doctor
+    here = torch.cuda.device_count() if plan.device == "cuda" and told.memory_gb is None else 0
+    count = told.cards if told.cards is not None else launched.size if launched else here
+    per_node = min(count, launched.local_size if launched else count)
+    if told.cards is None and told.links is None and not (count > 1 and per_node <= here):
+        return count, None
+    if count < 2 or not (here or told.memory_gb) or not (told.links or per_node <= here):
+        raise InputError(
+            "To compare layouts on cards that are not here, name two or more, their memory and their links: "
+            "doctor.cards=8 doctor.memory_gb=80 doctor.links=nvlink."
+        )
+    wiring = Wiring.parse("doctor.links", told.links, count) if told.links else Wiring.measure(per_node)
+    if launched and ":" not in (told.links or ""):
+        wiring = wiring._replace(per_node=per_node)
+    return count, Cards((told.memory_gb or 0) * 1e9 or torch.cuda.mem_get_info()[0], wiring)
+
+
+def _fit(speculation: SpeculationConfig, free: int, config: Config) -> tuple[Plan, Method]:
+    config = replace(config, speculation=speculation)
+    plan, method = make_plan(config, None)
+    method = if_it_fits(config, plan, method, _devices(plan, free))
+    size_cache(config, plan, method, _devices(plan, free))
+    return plan, method
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    """The warnings of plans that are only tried would mislead."""
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _for_devices_of(
+    free: int, config: Config, plan: Plan, method: Method, launched: Placement | None, unfetched: str | None
+) -> int:
     fitting = _fitting_stages(config, plan, free)
     if fitting and not (launched or config.pipeline.stages or config.pipeline.layers):
         plan, method = make_plan(_with_stages(config, min(fitting)), None)
@@ -107,7 +159,8 @@ def _print_plan(
     stages = layer_ranges(plan.split)
     all_needs = rank_needs(plan, method)
     for index, (needs, memory) in enumerate(zip(all_needs, memories, strict=True)):
-        layers = f"{stages[index].start}-{stages[index].stop - 1}" if index < len(stages) else "head"
+        own = stages[index // plan.shards] if index < len(stages) * plan.shards else None
+        layers = f"{own.start}-{own.stop - 1}" if own else "head"
         sizes = f"{needs.weights / 1e9:>7.2f} GB{needs.per_token / 1e3:>19.1f} MB{memory.free / 1e9:>8.1f} GB"
         print(f"{index:<6}{layers:<10}{sizes}  {memory.device}")
     if spec.widest_window:
@@ -142,17 +195,14 @@ def _fitting_stages(config: Config, plan: Plan, free: int) -> dict[int, int]:
     fitting: dict[int, int] = {}
     if config.speculation.method == "auto" and not unread_settings(config.speculation, ("width",)):
         config = replace(config, speculation=replace(config.speculation, model="none"))  # A sibling need not fit.
-    least = sum(plan.spec.layer_bytes(layer, 2) for layer in range(plan.spec.num_layers)) // max(1, free)
-    logging.disable(logging.WARNING)  # These plans are only tried, so their warnings would mislead.
-    try:
+    least = sum(plan.spec.layer_bytes(layer, 2) for layer in range(plan.spec.num_layers)) // max(1, free * plan.shards)
+    with _without_warnings():
         for stages in range(max(1, least), plan.spec.num_layers + 1):
             with suppress(InputError):
                 tried, method = make_plan(_with_stages(config, stages), None)
                 fitting[stages] = size_cache(config, tried, method, _devices(tried, free)).context
             if fitting.get(stages) == plan.spec.context:
                 break
-    finally:
-        logging.disable(logging.NOTSET)
     return fitting
 
 
@@ -162,6 +212,7 @@ def _stage_advice(plan: Plan, fitting: dict[int, int], free: int) -> str:
         return f"No number of stages fits {devices}."
     fewest, most = min(fitting), max(fitting)
     advice = f"The fewest stages that fit {devices}: pipeline.stages={fewest}"
+    advice += f" of {plan.shards} ranks each" * (plan.shards > 1)
     if fitting[fewest] == plan.spec.context:
         return f"{advice}."
     whole = f" The whole context takes {most}." if fitting[most] == plan.spec.context else ""

@@ -22,6 +22,7 @@ from spd.stages.errors import InputError
 from spd.stages.mixers import AttentionSpec
 from spd.stages.packet import CacheSize, Ints, Packet
 from spd.stages.parts import StreamSpec
+from spd.stages.shards import ALONE
 from spd.stages.spec import CLAMP_LIMIT, CLAMP_SLOPE, SILU_LIMIT, Gate, ModelSpec
 from spd.stages.weights.matrix import Matrix
 from spd.stages.weights.packed import Packing, Weight
@@ -221,6 +222,7 @@ class ExpertWeights(NamedTuple):
 
 class RoutedExperts(ABC):
     fits_graphs = True  # False if the host reads the router's result
+    shards = ALONE  # It was built from the experts of this shard's span.
     scales: Tensor | None = None  # [experts], in float32 or wider: a further factor on each one's output
 
     @abstractmethod
@@ -321,10 +323,11 @@ class Backend(ABC):
         bias: Tensor | None = None,
         gate: Gate = Gate.NONE,
         packing: Packing | None = None,
+        all_outputs: int = 0,
     ) -> Linear:
         """Builds a linear map. `pieces` are consecutive slices of the rows of W, which is [outputs, inputs].
 
-        With `packing`, the pieces are packed so, and stay packed.
+        With `packing`, the pieces are packed so, and stay packed. A shard's map sums as one with `all_outputs` would.
         """
 
     def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:

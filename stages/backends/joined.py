@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from spd.stages.backends.interface import Backend, Linear, Norm, gated
 from spd.stages.backends.precision import widened
+from spd.stages.shards import Shards
 from spd.stages.spec import Gate
 from spd.stages.weights.matrix import Matrix, joined
 
@@ -26,8 +28,26 @@ def linear_of(
         return JoinedLinear(parts, norm, gate)
     sizes, order = (whole.outputs, whole.inputs), whole.order
     own_norm = norm if order is None else None
-    linear = backend.linear(whole.pieces(), *sizes, norm=own_norm, bias=bias, gate=gate, packing=whole.packing)
+    stored: dict[str, Any] = {"packing": whole.packing, "all_outputs": round(whole.outputs / whole.share)}
+    linear = backend.linear(whole.pieces(), *sizes, norm=own_norm, bias=bias, gate=gate, **stored)
     return linear if order is None else ReorderedLinear(linear, norm, order.to(backend.device))
+
+
+class SpreadLinear(Linear):
+    """A map of which `inner` gives this shard's outputs. With `input_widths`, the shards' inputs are gathered first."""
+
+    def __init__(self, inner: Linear, shards: Shards, outputs: int, input_widths: Sequence[int] = ()) -> None:
+        self._inner, self._shards, self._own, self._input_widths = inner, shards, shards.span(outputs), input_widths
+        self._widths = [len(each.span(outputs)) for each in shards.all]
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        x = self._shards.gather(x, self._input_widths) if self._input_widths else x
+        own = None if residual is None else residual[:, self._own.start : self._own.stop].contiguous()
+        return self._shards.gather(self._inner(x, own), self._widths)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        nearest = indices.clamp(self._own.start, self._own.stop - 1)
+        return self._shards.add_up(self._inner.rows(nearest - self._own.start).where((nearest == indices)[:, None], 0))
 
 
 @dataclass

@@ -21,6 +21,8 @@ class RowRunner(Generic[Variant]):
     last level of `source`, the [levels, rows, hidden] buffer in which their producer leaves them.
     """
 
+    announce: Callable[[list[int]], None] | None = None  # It is told each call's rows, with a graph's padding.
+
     def __init__(
         self,
         backend: Backend,
@@ -56,7 +58,11 @@ class RowRunner(Generic[Variant]):
         A graph's result includes the padding rows, and lasts only until the next graph of any kind runs.
         """
         packed = b"".join(lines)
-        if graph := self.graph(levels, len(lines), variant):
+        graph = self.graph(levels, len(lines), variant)
+        if self.announce:
+            rows = [SamplingRow(*each).hidden_row for each in LINE.iter_unpack(packed)]
+            self.announce(rows + [0] * (self._padded[len(rows)] - len(rows) if graph else 0))
+        if graph:
             if packed != self._uploaded:  # greedy rows are mostly the same from tick to tick
                 self._upload(packed)
             return graph()

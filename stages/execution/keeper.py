@@ -62,7 +62,8 @@ class Keeper:
         else:
             return
         given = weights.given if isinstance(weights, Update) else None
-        for name, before, after in self._rebuilt(LoadedModel(old.backend, old.spec, weights, old.quantization), given):
+        model = LoadedModel(old.backend, old.spec, weights, old.quantization, shards=old.shards)
+        for name, before, after in self._rebuilt(model, given):
             for own, new in _pairs(before, after):
                 held, new = old.backend.held_values(own), new.cpu()
                 if (held.shape, held.dtype) != (new.shape, new.dtype):
@@ -82,7 +83,12 @@ class Keeper:
         self.target.backend.sleep()
 
     def wake_up(self, _: None) -> None:
-        self.target.backend.wake_up()
+        shards = self.target.shards
+        was_live, shards.is_live = shards.is_live, False  # Each rank records its graphs again by itself.
+        try:
+            self.target.backend.wake_up()
+        finally:
+            shards.is_live = was_live
 
     def _rebuilt(self, new: LoadedModel, given: set[str] | None) -> Iterator[tuple[str, Any, Any]]:
         """Yields each of the rank's parts that the update touches: its name, and what it is and is to be."""

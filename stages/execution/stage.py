@@ -52,7 +52,8 @@ class Stage:
         self._tables = {layer.ngrams.input: layer.ngrams.table for layer, _ in self._layers if layer.ngrams}
         longest = max((len(each.multipliers) for each in spec.ngrams.values()), default=0)
         self._history = TokenHistory(size, backend.block_size, longest) if self._tables else None
-        self.recurrent = backend.recurrent_cache(spec.mixers[recurrent[0]], len(recurrent), size) if recurrent else None
+        state = spec.mixers[recurrent[0]].share(target.shards) if recurrent else None
+        self.recurrent = backend.recurrent_cache(state, len(recurrent), size) if state else None
         self._owners = SpareOwners(size.branch_slots) if recurrent and size.branch_slots else None
         self._follows_all = bool(self._owners or self._history)  # whether every packet needs `_keep_up`
         attending = [each for layer, _ in self._layers for each in layer.cached]

@@ -33,7 +33,7 @@ class CompressedAttention:
         groups, ranks = spec.output_groups, spec.output_groups * spec.output_rank
         grouped = replace(load, unpacks=True).matrix("o_a_proj.weight", ranks, spec.queries // groups)
         self._grouped = backend.head_linear(cast(Tensor, grouped.whole()).unflatten(0, (groups, -1)))
-        self._output = load.linear({"o_b_proj": hidden}, ranks)
+        self._output = load.output("o_b_proj", ranks)
 
         # Published checkpoints leave the pools' maps unquantised. They are one map here, with the indexer's weights.
         pools = {"compressor": spec.pooled, "compressor.indexer": spec.indexer}

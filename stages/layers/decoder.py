@@ -15,6 +15,7 @@ from spd.stages.layers.dense import Attention, Mlp
 from spd.stages.layers.experts import Experts, ExpertsBesideMlp
 from spd.stages.layers.latent import LatentAttention
 from spd.stages.layers.ngrams import Ngrams
+from spd.stages.layers.shares import shared_out
 from spd.stages.loading.connections import Connection, layer_connections
 from spd.stages.loading.loader import Loader
 from spd.stages.mixers import AttentionSpec, CompressedSpec, DeltaSpec, KimiDeltaSpec, LatentSpec, Mixer
@@ -84,7 +85,8 @@ MIXERS: dict[type[Mixer], Callable[[Loader, int, Any], MixerLayer]] = {
 
 def layer_of(load: Loader, mixer: Mixer, cache_index: int, mlp: MlpLayer) -> Layer:
     connections = layer_connections(load) if load.spec.streams else None
-    return Layer(MIXERS[type(mixer)](load, cache_index, mixer), mlp, mixer.is_recurrent, connections)
+    own = MIXERS[type(mixer)](shared_out(load, mixer), cache_index, mixer.share(load.shards))
+    return Layer(own, mlp, mixer.is_recurrent, connections)
 
 
 def load_layer(model: Loader, number: int, cache_index: int) -> Layer:

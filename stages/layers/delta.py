@@ -32,7 +32,7 @@ class DeltaNet:
         else:
             self.project = load.linear(parts, hidden, norm)
         self.cached: list[Cached] = []
-        self.output = load.linear({"out_proj": hidden}, values)
+        self.output = load.output("out_proj", values)
         self.layer = _small_weights(load, load, "norm", cache_index, spec)
 
     def __call__(self, x: Tensor, recur: Recur) -> Tensor:
@@ -48,7 +48,7 @@ class KimiDeltaNet:
         self._project = load.linear(parts | low, hidden, layer.input_norm("input_layernorm"))
         self._decay, self._gate = (load.linear({name: values}, rank) for name in ("forget_gate.f_b_proj", "g_b_proj"))
         self.cached: list[Cached] = []
-        self._output = load.linear({"o_proj": hidden}, values)
+        self._output = load.output("o_proj", values)
         self.layer = _small_weights(load, load.under("forget_gate"), "o_norm", cache_index, spec)
 
     def __call__(self, x: Tensor, recur: Recur) -> Tensor:

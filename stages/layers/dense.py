@@ -1,5 +1,7 @@
 """A decoder layer's attention and MLP. Each takes the residual stream, [rows, hidden], and returns it updated."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -25,7 +27,7 @@ class Attention:
             )
             parts = {"qkv_proj": sum(parts.values())} if layer.spec.fused_projections else parts
             self.qkv = load.linear(parts, hidden, norm, spec.qkv_bias)
-        self.output = load.linear({"o_proj": hidden}, spec.queries, bias=spec.output_bias)
+        self.output = load.output("o_proj", spec.queries, spec.output_bias)
         self.output_norm = layer.norm("post_attention_layernorm", hidden) if layer.spec.output_norms else None
         q_norm, k_norm = (load.norm(n, spec.head_dim) if spec.qk_norm else None for n in ("q_norm", "k_norm"))
         if q_norm and spec.query_scale != 1:
@@ -53,8 +55,9 @@ class OuterNorms:
     """The norms that the backends' attention does not have: across all heads, and on the values."""
 
     def __init__(self, load: Loader, spec: AttentionSpec) -> None:
-        self._spec, sizes = spec, {"q_norm": spec.queries, "k_norm": spec.keys}
-        self._joint = [load.norm(name, size) for name, size in sizes.items()] if spec.joint_qk_norm else None
+        self._spec, by_shard = spec, [each.heads(*spec.whole or spec.head_groups) for each in load.shards.all]
+        names = zip(("q_norm", "k_norm"), reversed([*zip(*by_shard, strict=True)]), strict=True)
+        self._joint = [JointNorm(load, name, heads, spec.head_dim) for name, heads in names if spec.joint_qk_norm]
         self._value = load.backend.norm(torch.ones(spec.head_dim), load.spec.eps) if spec.value_norm else None
 
     def __call__(self, qkv: Tensor) -> Tensor:
@@ -65,6 +68,18 @@ class OuterNorms:
         if self._value:
             v = self._value(v.contiguous().unflatten(1, (spec.kv_heads, -1))).flatten(1)
         return torch.cat([q, k, v], 1)
+
+
+class JointNorm:
+    """A norm across the `heads` of all shards, some of which may have the same ones."""
+
+    def __init__(self, load: Loader, name: str, heads: Sequence[range], dim: int) -> None:
+        self._shards, own = load.shards, heads[load.shards.index]
+        self._widths = [len(each) * dim * (heads.index(each) == index) for index, each in enumerate(heads)]
+        self._norm, self._own = load.norm(name, sum(self._widths)), slice(own.start * dim, own.stop * dim)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._norm(self._shards.gather(x, self._widths) if self._shards.count > 1 else x)[:, self._own]
 
 
 def cache_scales(load: Loader, *planes: str) -> Tensor | None:
@@ -106,8 +121,8 @@ class Mlp:
     def load(cls, load: Loader, size: int, norm: Norm | None = None) -> "Mlp":
         spec = load.spec
         parts = {"gate_up_proj": 2 * size} if spec.fused_projections else {"gate_proj": size, "up_proj": size}
-        gate_up = load.linear(parts, spec.hidden_size, norm, spec.mlp_bias, spec.gate)
-        return cls(gate_up, load.linear({"down_proj": spec.hidden_size}, size, bias=spec.mlp_bias))
+        gate_up = load.spread(parts, spec.hidden_size, norm, spec.mlp_bias, spec.gate)
+        return cls(gate_up, load.spread({"down_proj": spec.hidden_size}, size, bias=spec.mlp_bias))
 
     @classmethod
     def of_layer(cls, layer: Loader) -> "Mlp":

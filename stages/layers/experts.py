@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from spd.stages.backends.interface import ExpertWeights
+from spd.stages.backends.interface import ExpertWeights, RoutedExperts
 from spd.stages.backends.precision import evenly
 from spd.stages.layers.dense import Mlp
 from spd.stages.loading.loader import Loader
@@ -36,7 +36,7 @@ class Experts:
         elif spec.sigmoid_routing:
             owner = load if f"{load.prefix}{SCORE_BIAS}" in load.weights.names else load.under(router)
             score_bias = owner.precise(SCORE_BIAS, spec.experts)
-        self.routed = backend.experts(spec, _read(load), score_bias)
+        self.routed = _routed(load, score_bias)
         self.shared = self.shared_gate = None
         if spec.shared_expert_size:
             name = "shared_expert" if spec.shared_expert_gated else "shared_experts"
@@ -66,7 +66,7 @@ class ExpertsBesideMlp:
         router = replace(layer.under("router"), quantization=None)
         norm = backend.norm(router.tensor("scale", hidden).double() * hidden**-0.5, spec.eps)
         self._router = router.linear({"proj": spec.experts}, hidden, norm)
-        self.routed = backend.experts(spec, _read(layer))
+        self.routed = _routed(layer)
         self.routed.scales = router.precise("per_expert_scale", spec.experts)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -76,16 +76,22 @@ class ExpertsBesideMlp:
         return mlp.output_norm(y) + x
 
 
-def _read(load: Loader) -> list[ExpertWeights]:
+def _routed(load: Loader, score_bias: Tensor | None = None) -> RoutedExperts:
     read = _interleaved if load.spec.interleaved_experts else _stacked if load.either("", "experts") else _separate
-    return list(read(load.under("experts")))
+    routed = load.backend.experts(load.spec, list(read(load.under("experts"))), score_bias)
+    routed.shards, own, prefix = load.shards, load.shards.span(load.spec.experts), f"{load.prefix}experts."
+    others = tuple(f"{prefix}{index}." for index in range(load.spec.experts) if index not in own)
+    for name in load.weights.names if others else ():
+        if name.startswith(prefix) and name.startswith(others):
+            load.weights.waive(name)
+    return routed
 
 
 def _separate(load: Loader) -> Iterator[ExpertWeights]:
     """Each expert has tensors of its own, under Llama's names or Mixtral's."""
     size, hidden = load.spec.expert_size, load.spec.hidden_size
     *gate_up, down = ("w1", "w3", "w2") if load.either("", "0.w1") else ("gate_proj", "up_proj", "down_proj")
-    for index in range(load.spec.experts):
+    for index in load.shards.span(load.spec.experts):
         matrices = [load.matrix(f"{index}.{name}.weight", size, hidden) for name in gate_up]
         yield ExpertWeights(matrices, load.matrix(f"{index}.{down}.weight", hidden, size))
 
@@ -93,7 +99,7 @@ def _separate(load: Loader) -> Iterator[ExpertWeights]:
 def _stacked(load: Loader) -> Iterator[ExpertWeights]:
     """Two tensors hold all the experts."""
     count, size, hidden = load.spec.experts, load.spec.expert_size, load.spec.hidden_size
-    for index in range(count):
+    for index in load.shards.span(count):
         gate_up = load.matrix("gate_up_proj", 2 * size, hidden, (index, count))
         yield ExpertWeights([gate_up], load.matrix("down_proj", hidden, size, (index, count)))
 
@@ -112,7 +118,7 @@ def _interleaved(load: Loader) -> Iterator[ExpertWeights]:
         columns = [slice(start, min(start + step, outputs)) for start in range(0, outputs, step)]
         return Matrix(outputs, inputs, lambda: (weights.read(stored, index, slice(None), each).T for each in columns))
 
-    for index in range(count):
+    for index in load.shards.span(count):
         gate_up = list(map(load.packed, matrix("gate_up_proj", 2 * size, hidden, index).alternate(1)))
         down = load.packed(matrix("down_proj", hidden, size, index))
         yield ExpertWeights(gate_up, down, gate_up_bias[index], down_bias[index])

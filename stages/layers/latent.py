@@ -46,7 +46,7 @@ class LatentAttention:
         up = replace(load, unpacks=True).matrix("kv_b_proj.weight", heads * (plain + spec.value_dim), spec.latent)
         keys, values = cast(Tensor, up.whole()).unflatten(0, (heads, -1)).split([plain, spec.value_dim], 1)
         self._absorb, self._expand = backend.head_linear(keys.mT), backend.head_linear(values)
-        self._output = load.linear({"o_proj": hidden}, heads * spec.value_dim, bias=spec.bias)
+        self._output = load.output("o_proj", heads * spec.value_dim, spec.bias)
 
         scales = cache_scales(load, "k", "k") if spec.fp8 else None
         self.layer = AttentionLayer(cache_index, spec.attention, cache_scales=scales)

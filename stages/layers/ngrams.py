@@ -27,21 +27,24 @@ LEAST_AGREEMENT = 1e-6
 class NgramTable:
     def __init__(self, load: Loader, spec: NgramSpec) -> None:
         self._spec, self._dtype = spec, load.backend.activation_dtype
-        self._sizes = np.array(spec.sizes).reshape(len(spec.multipliers) - 1, -1)
-        self._offsets = np.cumsum(spec.sizes) - spec.sizes
-        self.words = ceil(spec.width * self._dtype.itemsize / 8)  # of a row's embedding, in int64
+        offsets, own = np.cumsum([0, *spec.sizes]), load.shards.span(len(spec.sizes))
+        self._own, self._sizes = np.array(own), np.array(spec.sizes)[own]  # the hashes that this shard looks up
+        self._offsets = offsets[own] - offsets[own.start]
+        self.widths = [len(each.span(len(spec.sizes))) * spec.width // len(spec.sizes) for each in load.shards.all]
+        self.words = ceil(max(self.widths) * self._dtype.itemsize / 8)  # of a row's embedding, in int64
         constants = {"layer_multipliers": spec.multipliers, "ngram_heads_vocab_sizes": spec.sizes}
-        for name, numbers in (constants | {"ngram_heads_offsets": self._offsets.tolist()}).items():
+        for name, numbers in (constants | {"ngram_heads_offsets": offsets[:-1].tolist()}).items():
             _require_as_configured(load, name, list(numbers))
-        self._table, self._scale = _read_table(load.under("ngram_embedding"), spec)
+        self._table, self._scale = _read_table(load.under("ngram_embedding"), spec, *offsets[[own.start, own.stop]])
 
     def __call__(self, tokens: Ints) -> Ints:
         """Takes each row's token and the earlier ones, -1 before a text's start. Returns its embedding as `words`."""
         spec = self._spec
         tokens = np.where(tokens < 0, spec.separator, tokens).astype(np.int64)
         tokens[:, 1:][np.logical_or.accumulate(tokens[:, 1:] == spec.separator, 1)] = spec.separator
-        hashes = np.bitwise_xor.accumulate(tokens * np.array(spec.multipliers), 1)[:, 1:, None]
-        rows = torch.from_numpy((hashes % self._sizes).reshape(len(tokens), -1) + self._offsets)
+        hashes = np.bitwise_xor.accumulate(tokens * np.array(spec.multipliers), 1)
+        lengths = 1 + self._own * (len(spec.multipliers) - 1) // len(spec.sizes)
+        rows = torch.from_numpy(hashes[:, lengths] % self._sizes + self._offsets)
         found = self._table[rows].flatten(1)
         found = (found if self._scale is None else found.float() * self._scale).to(self._dtype).view(torch.uint8)
         return F.pad(found, (0, 8 * self.words - found.shape[1])).view(torch.int64).numpy()
@@ -55,24 +58,25 @@ def _require_as_configured(load: Loader, name: str, numbers: list[int]) -> None:
             raise InputError(f"{name} in {weights.origin} does not follow from config.json. Download both again.")
 
 
-def _read_table(load: Loader, spec: NgramSpec) -> tuple[Tensor, Tensor | None]:
-    """Returns the table, and its scale if it is in FP8."""
+def _read_table(load: Loader, spec: NgramSpec, first: int, stop: int) -> tuple[Tensor, Tensor | None]:
+    """Returns these rows of the table, and its scale if it is in FP8."""
     weights, rows, width = load.weights, spec.table_rows, spec.width // len(spec.sizes)
     scale, step = None, ceil(rows / spec.shards)
     if (name := f"{load.prefix}weight_scale") in weights.names:
         weights.waive(name)
         scale = weights.read(name).float().reshape(())
     dtype = load.backend.dtype if scale is None else torch.float8_e4m3fn
-    if (size := rows * width * dtype.itemsize) > (free := psutil.virtual_memory().available):
+    if (size := (stop - first) * width * dtype.itemsize) > (free := psutil.virtual_memory().available):
         raise InputError(
             f"The model's n-gram table needs {size / 1e9:.0f} GB of host memory, and {free / 1e9:.0f} GB is free. "
             "Use a machine with more, or a checkpoint that has the table in FP8."
         )
     shards = {f"shard_{index}.weight": min(step, rows - start) for index, start in enumerate(range(0, rows, step))}
-    table, filled = torch.empty(rows, width, dtype=dtype), 0
+    table, filled = torch.empty(stop - first, width, dtype=dtype), -first
     for name, count in (shards if load.either("", "shard_0") else {"weight": rows}).items():
         for piece in (weights.pieces if scale is None else weights.stored_pieces)(load.prefix + name, count, width):
-            table[filled : filled + len(piece)] = piece
+            own = piece[max(0, -filled) : max(0, len(table) - filled)]
+            table[max(0, filled) :][: len(own)] = own
             filled += len(piece)
     return table, scale
 
@@ -85,11 +89,12 @@ class Ngrams:
         self._value = load.linear({"value_proj": self._hidden}, spec.width)
         self._key_norm, self._query_norm, self._norm = (load.stream_norm(f"norm_{x}") for x in ("key", "query", "conv"))
         self._taps = load.precise("conv1d.weight", width, 1, spec.kernel)[:, 0].T.flip(0).contiguous()
-        self._history = Records(spec.history)
+        self._history, self._shards = Records(spec.history), load.shards
         self.cached: list[Cached] = [self._history]
 
     def __call__(self, streams: Tensor, view: View, inputs: dict[str, Tensor]) -> Tensor:
-        embedding = inputs[self.input].view(streams.dtype)[:, : self._spec.width].contiguous()
+        embedding = inputs[self.input].view(streams.dtype)[:, : max(self.table.widths)]
+        embedding = self._shards.gather(embedding, self.table.widths)
         key, query = (x.unflatten(1, (-1, self._hidden)) for x in (self._key(embedding), streams))
         # A GPU's sums have an order that depends on the batch. From float64, that is lost again.
         agreement = (self._key_norm(key).double() * self._query_norm(query)).sum(2, True) * self._hidden**-0.5

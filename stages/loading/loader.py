@@ -3,17 +3,18 @@
 import logging
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from spd.stages.backends.interface import Backend, Linear, Norm
-from spd.stages.backends.joined import CappedLinear, linear_of
+from spd.stages.backends.joined import CappedLinear, SpreadLinear, linear_of
 from spd.stages.loading.connections import ConnectedLinear, Connection, final_connection
 from spd.stages.loading.names import FINAL_MODULES
 from spd.stages.loading.weights import NOT_TEXT, Weights
+from spd.stages.shards import ALONE, Shards, mask_of
 from spd.stages.spec import Gate, ModelSpec
 from spd.stages.weights.matrix import Matrix
 from spd.stages.weights.quantising import LM_HEAD_PACKING, PACKINGS, quantised
@@ -31,18 +32,27 @@ class Loader:
     prefix: str = ""
     quantization: str | None = None  # how to pack the matrices that are not packed yet
     unpacks: bool = False  # whether packed matrices become plain ones, as training needs
+    shards: Shards = ALONE
+    kept: dict[str, Tensor] = field(default_factory=dict)  # by module or tensor: a mask of the rows that it loads
+    head_groups: tuple[int, int] = (1, 1)  # those of the whole mixer that it loads
 
     def under(self, name: str) -> "Loader":
-        return Loader(self.backend, self.spec, self.weights, f"{self.prefix}{name}.", self.quantization, self.unpacks)
+        return Loader(
+            **{each.name: getattr(self, each.name) for each in fields(self)} | {"prefix": f"{self.prefix}{name}."}
+        )
 
     def either(self, *names: str) -> str:
         """Returns the first of a module's `names` that the weights have, or else the very first."""
         return next((name for name in names if self.weights.has_module(self.prefix + name)), names[0])
 
     def tensor(self, name: str, *shape: int) -> Tensor:
+        if (kept := self._kept(name)) is not None:
+            return self.weights.tensor(self.prefix + name, len(kept), *shape[1:])[kept]
         return self.weights.tensor(self.prefix + name, *shape)
 
     def matrix(self, name: str, outputs: int, inputs: int, expert: tuple[int, int] | None = None) -> Matrix:
+        if (kept := self._kept(name)) is not None:
+            return self.packed(self.weights.matrix(self.prefix + name, len(kept), inputs).kept(kept))
         return self.packed(self.weights.matrix(self.prefix + name, outputs, inputs, expert))
 
     def packed(self, matrix: Matrix) -> Matrix:
@@ -73,8 +83,29 @@ class Loader:
         matrices = [self.matrix(f"{name}.weight", outputs, inputs) for name, outputs in parts.items()]
         return linear_of(self.backend, matrices, norm, self.biases(parts) if bias else None, gate)
 
+    def spread(
+        self, parts: dict[str, int], inputs: int, norm: Norm | None = None, bias: bool = False, gate: Gate = Gate.NONE,
+        input_widths: Sequence[int] = (),
+    ) -> Linear:  # fmt: skip
+        """As `linear`, for a map that the shards share out."""
+        if self.shards.count == 1:
+            return self.linear(parts, inputs, norm, bias, gate)
+        outputs = sum(parts.values()) // (1 + bool(gate))
+        masks = mask_of(self.shards.span(outputs), outputs).repeat(1 + bool(gate)).split(list(parts.values()))
+        own = replace(self, kept={self.prefix + name: mask for name, mask in zip(parts, masks, strict=True)})
+        return SpreadLinear(own.linear(parts, inputs, norm, bias, gate), self.shards, outputs, input_widths)
+
+    def output(self, name: str, inputs: int, bias: bool = False) -> Linear:
+        """A mixer's last map. `inputs` come from this shard's heads."""
+        heads = [len(each.heads(*self.head_groups).heads) for each in self.shards.all]
+        widths = [inputs * each // heads[self.shards.index] for each in heads]
+        return self.spread({name: self.spec.hidden_size}, sum(widths), bias=bias, input_widths=widths)
+
     def biases(self, parts: dict[str, int]) -> Tensor:
         return torch.cat([self.tensor(f"{name}.bias", outputs) for name, outputs in parts.items()])
+
+    def _kept(self, name: str) -> Tensor | None:
+        return self.kept.get(self.prefix + name, self.kept.get((self.prefix + name).rpartition(".")[0]))
 
 
 class LoadedModel(Loader):
@@ -91,8 +122,9 @@ class LoadedModel(Loader):
         weights: Weights,
         quantization: str | None = None,
         unpacks: bool = False,
+        shards: Shards = ALONE,
     ) -> None:
-        super().__init__(backend, spec, weights, weights.prefix, quantization, unpacks)
+        super().__init__(backend, spec, weights, weights.prefix, quantization, unpacks, shards)
 
     @cached_property
     def final_norm(self) -> Norm:
@@ -162,9 +194,11 @@ class LoadedModel(Loader):
 
     def _table(self, name: str, norm: Norm | None, is_packed: bool) -> Linear:
         packing = LM_HEAD_PACKING if self.quantization and is_packed else None
-        table = linear_of(self.backend, [quantised(self._matrix(name), packing, self.backend.device)], norm)
+        matrix, shards, size = self._matrix(name), self.shards, self.spec.vocab_size
+        matrix = matrix if shards.count == 1 else matrix.kept(mask_of(shards.span(size), size))
+        table = linear_of(self.backend, [quantised(matrix, packing, self.backend.device)], norm)
         self.weights.require_all_read(f"{name}.")
-        return table
+        return table if shards.count == 1 else SpreadLinear(table, shards, size)
 
     def _are_equal(self, names: Sequence[str]) -> bool:
         first, second = map(self._matrix, names)

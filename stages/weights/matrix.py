@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import cache
 from typing import Any
 
@@ -18,6 +19,7 @@ class Matrix:
     pieces: Callable[[], Iterator[Weight]]  # yields consecutive slices of the rows, afresh at each call
     packing: Packing | None = None
     order: Tensor | None = None  # If set, column j of the pieces multiplies input order[j].
+    share: Fraction = Fraction(1)  # how much it is of the matrix that one rank alone would have
 
     @classmethod
     def of(cls, weight: Tensor) -> "Matrix":
@@ -33,6 +35,11 @@ class Matrix:
                 start += len(piece)
 
         return replace(self, pieces=pieces, **fields)
+
+    def kept(self, mask: Tensor) -> "Matrix":
+        """Returns a shard's rows."""
+        own, count = self.changed(lambda piece, rows: piece[mask[rows]]), int(mask.sum())
+        return replace(own, outputs=count, pieces=lambda: filter(len, own.pieces()), share=Fraction(count, len(mask)))
 
     def alternate(self, run: int) -> "tuple[Matrix, Matrix]":
         """Deals the rows out to two matrices, `run` rows at a time."""
@@ -75,4 +82,7 @@ def joined(matrices: Sequence[Matrix]) -> Matrix | None:
         if other.order is not None and first.order is not None and not torch.equal(other.order, first.order):
             return None
     outputs = sum(each.outputs for each in matrices)
-    return replace(first, outputs=outputs, pieces=lambda: (piece for each in matrices for piece in each.pieces()))
+    first = replace(
+        first, outputs=outputs, share=outputs / sum((each.outputs / each.share for each in matrices), Fraction())
+    )
+    return replace(first, pieces=lambda: (piece for each in matrices for piece in each.pieces()))

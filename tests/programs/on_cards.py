@@ -21,7 +21,7 @@ TritonBackend.check = without_check
 
 
 def faulty_step(*arguments):
-    if next(steps) == 40:
+    if next(steps) == int(os.getenv("DYING_AT", "40")):
         os.kill(os.getpid(), signal.SIGKILL)
     return step(*arguments)
 

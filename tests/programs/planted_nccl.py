@@ -57,6 +57,12 @@ def send_first():
         exchange(receives=[(1 - rank, ones())])
 
 
+def collective(waits):
+    exchange([((rank + 1) % 3, ones())], [((rank - 1) % 3, ones())], waits)
+    dist.all_reduce(total := ones())
+    return total
+
+
 CASES = {
     "a ring in one group": ring,
     "a buffer reused after the wait": lambda: reuse(waits=True),
@@ -66,6 +72,8 @@ CASES = {
     "both send first": send_first,
     "sizes that differ": lambda: exchange(*[([(1, ones(4))], []), ([], [(0, ones(3))]), ()][rank]),
     "a host tensor": lambda: exchange([((rank + 1) % 3, torch.ones(4))]),
+    "a collective after a transfer": lambda: collective(waits=True),
+    "a collective beside a transfer": lambda: collective(waits=False),
     "two ranks on a card": None,
 }
 
@@ -79,6 +87,7 @@ def abort_after_a_fault(case, group):
 outcomes = {}
 for name, work in CASES.items():
     case = dist.PrefixStore(name, store.clone())
+    torch.cuda.current_stream(int(os.environ["LOCAL_RANK"])).unwaited = 0
     try:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) if work else 0)
         dist.init_process_group("nccl", store=case, rank=rank, world_size=3)

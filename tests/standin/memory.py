@@ -168,6 +168,7 @@ def patches():
         is_available=lambda: True,
         is_bf16_supported=lambda *_, **__: True,
         device_count=lambda: len(cards),
+        can_device_access_peer=lambda *_: False,
         current_device=lambda: _local.index,
         set_device=exchange,
         _exchange_device=exchange,

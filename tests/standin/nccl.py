@@ -6,6 +6,8 @@ It keeps to the worst that NCCL may do, which is what it does with large transfe
 - A group runs in batches, one after the other. A second transfer to or from a peer goes into the next batch.
 - Starting, and the first transfer of each connection, block the host until the peers take part.
 - A peer that has gone is waited for, until an abort. That leaves garbage in the pending receives.
+- A collective runs on the caller's stream, and may be in a graph unless it is its communicator's first. Beside a group
+  that the stream has not waited for, it could deadlock.
 
 A transfer runs only once a host waits for it, this rank's or a peer's. Where NCCL would hang for good or corrupt data,
 this raises.
@@ -55,7 +57,7 @@ class Communicator:
     def __init__(self, store, rank, size):
         self.store, self._rank, self._size, self._card = store, rank, size, card_at()
         self._has_ended, self._numbers, self._groups = False, Counter(), deque()
-        self._stream = streams.Stream()
+        self._stream, self._caller, self._collectives = streams.Stream(), None, 0
         if rank == 0:
             store.set("id", secrets.token_hex(8))
         self._folder = self._card.folder / f"nccl-{store.get('id').decode()}"  # It blocks the store's client meanwhile.
@@ -93,18 +95,35 @@ class Communicator:
         self._stream.wait_stream(caller)
         self._stream.queue(partial(self._run, caller, batches))
         self._groups.append(end := self._stream.mark())
-        return SimpleNamespace(wait=lambda: streams.current(self._card).queue(end))
+        caller.unwaited += 1
 
-    def all_reduce(self, tensor):
-        parts = [tensor if peer == self._rank else torch.empty_like(tensor) for peer in range(self._size)]
-        peers = [peer for peer in range(self._size) if peer != self._rank]
-        self.group([(peer, tensor) for peer in peers], [(peer, parts[peer]) for peer in peers]).wait()
+        def wait():
+            caller.unwaited -= 1
+            streams.current(self._card).queue(end)
+
+        return SimpleNamespace(wait=wait)
+
+    def collective(self, join, result, tensor):
+        """Queues `result = join(every rank's tensor)`."""
+        if not self._caller:
+            streams.refuse_in_capture("a communicator's first collective")
+            self._caller = streams.current(self._card)
+        streams.current(self._card).note_collective()
+
+        def run(result, own):
+            parts = [own if peer == self._rank else torch.empty_like(own) for peer in range(self._size)]
+            edges = [edge for i in range(self._size) if i != self._rank for edge in ((self._rank, i), (i, self._rank))]
+            self._collectives -= 1  # Their numbers are apart from the transfers'.
+            self._exchange([Transfer(*edge, self._collectives, parts[edge[0]]) for edge in edges])
+            result.copy_(join(parts))
+
         with torch._C.DisableTorchFunction():
-            operations.launch(self._card, lambda total, parts: total.copy_(sum(parts)), (tensor, parts), {})
+            operations.launch(self._card, run, (result, tensor), {})
 
     def end(self, aborts):
         if not aborts:
-            self._stream.mark()()
+            for stream in filter(None, (self._stream, self._caller)):
+                stream.mark()()
         self._has_ended = True
 
     def _inbox(self, rank):
@@ -128,6 +147,8 @@ class Communicator:
                 if self._groups and (self._groups[0].is_reached or any(self._inbox(self._rank).iterdir())):
                     self._groups.popleft()()
                 else:
+                    if self._caller:
+                        self._caller.run(lambda _: any(self._inbox(self._rank).glob("*--*")))
                     time.sleep(POLL_SECONDS)
         except Exception:  # NCCL's watchdog, too, ends the process.
             traceback.print_exc()
@@ -136,14 +157,17 @@ class Communicator:
     def _run(self, caller, batches):
         caller.run_ahead()  # If the caller does not wait for the group, its later work overtakes it.
         for batch in batches:
-            for each in batch:
-                if each.source == self._rank:
-                    content = each.tensor.flatten().view(torch.uint8).numpy().tobytes()
-                    _write(self._inbox(each.target) / each.name, self._describe(each) + b"\n" + content)
-                else:
-                    each.tensor.flatten().view(torch.uint8).fill_(0x3C)  # plausible numbers, as a stale buffer has
-                    (self._inbox(each.source) / each.name).touch()
-            self._finish(batch)
+            self._exchange(batch)
+
+    def _exchange(self, batch):
+        for each in batch:
+            if each.source == self._rank:
+                content = each.tensor.flatten().view(torch.uint8).numpy().tobytes()
+                _write(self._inbox(each.target) / each.name, self._describe(each) + b"\n" + content)
+            else:
+                each.tensor.flatten().view(torch.uint8).fill_(0x3C)  # plausible numbers, as a stale buffer has
+                (self._inbox(each.source) / each.name).touch()
+        self._finish(batch)
 
     def _finish(self, pending):
         since, seen, stalled = time.monotonic(), None, self._folder / f"stalled-{self._rank}"
@@ -206,10 +230,11 @@ def patches():
             store, rank, world_size = next(dist.rendezvous("env://"))
         dist.GroupMember.WORLD = Communicator(store, rank, world_size)
 
-    def new_group(backend, **_):
+    def new_group(ranks=None, timeout=None, backend=None, **_):
         world = dist.group.WORLD
         groups[world] += 1
-        return Communicator(dist.PrefixStore(str(groups[world]), world.store), world.rank(), world.size())
+        ranks, store = sorted(ranks or range(world.size())), dist.PrefixStore(str(groups[world]), world.store)
+        return Communicator(store, ranks.index(world.rank()), len(ranks)) if world.rank() in ranks else None
 
     def end(group=None, *, aborts):
         (group := group or dist.group.WORLD).end(aborts)
@@ -227,6 +252,7 @@ def patches():
         destroy_process_group=partial(end, aborts=False),
         P2POp=P2POp,
         batch_isend_irecv=batch,
-        all_reduce=lambda tensor, group=None: (group or dist.group.WORLD).all_reduce(tensor),
+        all_reduce=lambda tensor, group=None: (group or dist.group.WORLD).collective(sum, tensor, tensor),
+        all_gather_into_tensor=lambda result, tensor, group: group.collective(torch.cat, result, tensor),
     )
     yield patch.object(dist.distributed_c10d, "_abort_process_group", partial(end, aborts=True))

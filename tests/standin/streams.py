@@ -76,8 +76,14 @@ class Stream:
     def __init__(self, device=None):
         self.card, self.graph = card_at(device), None
         self._steps, self._queued, self.done = deque(), 0, 0
-        self._queueing = threading.Lock()
+        self._queueing, self.unwaited = threading.Lock(), 0  # the groups of transfers that it has not waited for
         _streams.add(self)
+
+    def note_collective(self):
+        if self.graph:
+            self.graph.has_collective = True
+        elif self.unwaited:
+            raise CudaFault("a collective may run beside a transfer, and the two communicators may deadlock")
 
     def queue(self, step, blocks=()):
         """`blocks` is the device memory that the step uses."""
@@ -164,11 +170,14 @@ class Graph:
 
     def __init__(self):
         self.steps, self.blocks = [], set()
+        self.has_collective = False
 
     def replay(self):
         if any(block.is_freed and block.size and block.pool is not self.pool for block in self.blocks):
             raise CudaFault("a graph is replayed on memory that has been freed since its capture")
         count("replay")
+        if self.has_collective:
+            current(self.card).note_collective()
         # The graphs of a pool share its memory, so one's temporaries may lie where another left its result.
         others = [block for graph in self.pool.graphs if graph is not self for block in graph.results]
         results, steps = [block.backing for block in others if not block.is_freed], self.steps

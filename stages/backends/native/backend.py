@@ -58,6 +58,7 @@ class NativeBackend(TorchBackend):
         bias: Tensor | None = None,
         gate: Gate = Gate.NONE,
         packing: Packing | None = None,
+        all_outputs: int = 0,
     ) -> Linear:
         # The last dimension and the dtype of each of W's parts: its weights, or those of `Packed.parts`.
         layout = [(inputs, self.dtype)]

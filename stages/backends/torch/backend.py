@@ -51,6 +51,7 @@ class TorchBackend(Backend):
         bias: Tensor | None = None,
         gate: Gate = Gate.NONE,
         packing: Packing | None = None,
+        all_outputs: int = 0,
     ) -> Linear:
         weight = fill(self.weight(packing, outputs, inputs), pieces)
         return TorchLinear(weight, norm, None if bias is None else bias.to(self.device, self.dtype), gate, self.dtype)

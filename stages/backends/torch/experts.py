@@ -79,7 +79,15 @@ class GroupedExperts(RoutedExperts):
     def __call__(self, x: Tensor, router_logits: Tensor, given: Tensor | None = None) -> Tensor:
         shares, chosen = route(self._spec, router_logits, self._score_bias, given)
         shares = shares if self.scales is None else shares * self.scales[chosen]
-        return (self._outputs(x, chosen) * shares.to(x.dtype)[..., None]).sum(1)
+        outputs = self._outputs(x, chosen) if self.shards.count == 1 else self._gathered(x, chosen)
+        return (outputs * shares.to(x.dtype)[..., None]).sum(1)
+
+    def _gathered(self, x: Tensor, chosen: Tensor) -> Tensor:
+        own, outputs = chosen - self.shards.span(self._spec.experts).start, x.new_zeros(*chosen.shape, x.shape[1])
+        rows, ranks = ((own >= 0) & (own < len(self._experts))).nonzero().unbind(1)
+        if len(rows):
+            outputs[rows, ranks] = self._outputs(x[rows], own[rows, ranks, None])[:, 0]
+        return self.shards.add_up(outputs)
 
     def _outputs(self, x: Tensor, chosen: Tensor) -> Tensor:
         """Returns the output of each row's chosen experts, [rows, active, hidden]."""

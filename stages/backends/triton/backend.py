@@ -44,7 +44,7 @@ from spd.stages.backends.triton.kernels.panels import Panels
 from spd.stages.backends.triton.kernels.records import TritonRecordCache
 from spd.stages.backends.triton.kernels.sampler import TritonSampler
 from spd.stages.backends.triton.kernels.streams import TritonStreams
-from spd.stages.backends.triton.kernels.tiles import Tiling
+from spd.stages.backends.triton.kernels.tiles import Tiling, is_sliced
 from spd.stages.backends.triton.stacking import shared_packings, stack_experts
 from spd.stages.backends.triton.tuning import Tuner
 from spd.stages.mixers import DeltaSpec
@@ -74,10 +74,12 @@ class TritonBackend(TorchBackend):
         bias: Tensor | None = None,
         gate: Gate = Gate.NONE,
         packing: Packing | None = None,
+        all_outputs: int = 0,
     ) -> Linear:
         kind = f"{gate.name.lower()}-gated linear" if gate else "linear"
-        name = f"{kind} kernel for {outputs} x {inputs}" + (f", {packing}" if packing else "")
-        tiling = self.check(name, lambda tuner: tuner.linear(name, outputs, inputs, gate, packing))
+        sliced = is_sliced(all_outputs or outputs, inputs)
+        name = f"{kind} kernel for {outputs} x {inputs}" + (f", {packing}" + ", sliced" * sliced if packing else "")
+        tiling = self.check(name, lambda tuner: tuner.linear(name, outputs, inputs, gate, packing, sliced))
         if tiling is None:
             return super().linear(pieces, outputs, inputs, norm=norm, bias=bias, gate=gate, packing=packing)
         weight = fill(self._allocate(packing, gate, outputs, inputs), pieces)

@@ -25,7 +25,7 @@ def stack_experts(
 
     `allocate(packing, gate, *shape)` returns an empty stack.
     """
-    count, size, hidden = spec.experts, spec.expert_size, spec.hidden_size
+    count, size, hidden = len(weights), spec.expert_size, spec.hidden_size
     packings = shared_packings(weights)
     assert packings
 

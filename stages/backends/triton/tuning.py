@@ -75,8 +75,10 @@ class Tuner(Checks):
     def _choices(self) -> Choices:
         return Choices(self.card.name, self.dtype)
 
-    def linear(self, name: str, outputs: int, inputs: int, gate: Gate, packing: Packing | None = None) -> Tiling:
-        candidates = tiles.candidates(self.dtype, self.card.shared_memory, 1, packing, tiles.is_sliced(outputs, inputs))
+    def linear(
+        self, name: str, outputs: int, inputs: int, gate: Gate, packing: Packing | None = None, sliced: bool = False
+    ) -> Tiling:
+        candidates = tiles.candidates(self.dtype, self.card.shared_memory, 1, packing, sliced)
         count = max(candidates)
         weight, bias = self.random_weight(packing, outputs, inputs, seed=0), self.random(outputs, seed=3)
         x, residual = self.random(count, inputs, seed=1), self.random(count, outputs // (1 + bool(gate)), seed=2)

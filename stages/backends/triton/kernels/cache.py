@@ -1,6 +1,7 @@
 """The KV cache for the Triton kernels."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 from weakref import WeakSet
@@ -64,6 +65,8 @@ class Geometry(NamedTuple):
         narrow = wide if card in WIDE_ONLY else 16
         # Decoding one request takes a program per part and KV head. Few KV heads need more parts to fill the GPU.
         parts = max(PARTS) if spec.heads // group < 8 else min(PARTS)
+        if spec.whole:  # A shard's parts must be those of one rank alone.
+            parts = cls.of(replace(spec.with_heads(*spec.whole), whole=None), dtype, card).parts
         return cls(padded, group, max(narrow, least), max(wide, least), min(tile, SPAN), SPAN, parts, stages, warps)
 
 

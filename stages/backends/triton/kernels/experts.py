@@ -89,16 +89,22 @@ def route(
     tl.store(shares + choices, weights * scale, is_chosen)
 
 
-@triton.jit(do_not_specialize=["choices", "count"])
+@triton.jit(do_not_specialize=["choices", "count", "first"])
 def group_by_expert(
-    chosen: Pointer, members: Pointer, sizes: Pointer, choices: Scalar, count: Scalar, EARLY: tl.constexpr
+    chosen: Pointer,
+    members: Pointer,
+    sizes: Pointer,
+    choices: Scalar,
+    count: Scalar,
+    first: Scalar,
+    EARLY: tl.constexpr,
 ) -> None:
     """Each program lists one expert's choices in `members`, [experts, count], and writes their number to `sizes`."""
     await_inputs(EARLY)
     expert, size = tl.program_id(0), 0
     for start in range(0, choices, 1024):
         numbers = start + tl.arange(0, 1024)
-        own = tl.load(chosen + numbers, numbers < choices, -1) == expert
+        own = tl.load(chosen + numbers, numbers < choices, -1) == first + expert
         tl.store(members + expert * count + size + tl.cumsum(own.to(tl.int32), 0) - 1, numbers, own)
         size += tl.sum(own.to(tl.int32), 0)
     tl.store(sizes + expert, size)
@@ -193,7 +199,7 @@ class TritonExperts(RoutedExperts):
         spec, x = self.spec, aligned(x)
         shares, members, sizes = self.routed(router_logits, given)
         inner = self.linear(x, self.gate_up, members, sizes, spec.gate)
-        outputs = self.linear(inner, self.down, members, sizes, Gate.NONE)
+        outputs = self.shards.add_up(self.linear(inner, self.down, members, sizes, Gate.NONE))
         y = torch.empty_like(x)
         fixed = spec.hidden_size, spec.active_experts, 1024
         self.card.launch(combine, (triton.cdiv(y.numel(), 1024),), outputs, shares, y, len(x), *fixed)
@@ -219,8 +225,9 @@ class TritonExperts(RoutedExperts):
         arguments = aligned(logits), self.score_bias, given, chosen, shares, count, float(spec.expert_scale)
         self.card.launch(route, (triton.cdiv(count, each),), *arguments, *fixed, each)
 
-        members, sizes = chosen.new_empty(spec.experts, count), chosen.new_empty(spec.experts)
-        self.card.launch(group_by_expert, (spec.experts,), chosen, members, sizes, choices, count)
+        own = self.shards.span(spec.experts)
+        members, sizes = chosen.new_empty(len(own), count), chosen.new_empty(len(own))
+        self.card.launch(group_by_expert, (len(own),), chosen, members, sizes, choices, count, own.start)
         return shares if self.scales is None else shares * self.scales[chosen], members, sizes
 
     def linear(self, x: Tensor, stack: Stack[Tensor | Panels], members: Tensor, sizes: Tensor, gate: Gate) -> Tensor:
@@ -230,7 +237,7 @@ class TritonExperts(RoutedExperts):
         tile = tile_for(self.tiling, count)
         choices = count * active
         width = outputs // 2 if gate else outputs
-        y = x.new_empty(choices, width)
+        y = (x.new_empty if gate or self.shards.count == 1 else x.new_zeros)(choices, width)
         most_tiles = min(choices, (choices + experts * (tile.rows - 1)) // tile.rows)
         grid = most_tiles, triton.cdiv(outputs, tile.outputs)
         weight, form = weight_arguments(stack.weight)
