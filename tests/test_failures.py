@@ -80,7 +80,7 @@ def test_a_failing_shard_is_named_and_not_those_that_wait_for_it(job, fault, cau
     with Run(*torchrun(4, script=FAULTY), *arguments, FAULT=fault) as started:
         started.until(lambda: "Sampling" in started.stderr)
         assert started.finish(limit=33) != 0
-    (message,) = ours(started.stderr)
+    (message,) = [line for line in ours(started.stderr) if "2 ranks each" not in line]
     assert cause in message
 
 

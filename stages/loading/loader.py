@@ -37,9 +37,8 @@ class Loader:
     head_groups: tuple[int, int] = (1, 1)  # those of the whole mixer that it loads
 
     def under(self, name: str) -> "Loader":
-        return Loader(
-            **{each.name: getattr(self, each.name) for each in fields(self)} | {"prefix": f"{self.prefix}{name}."}
-        )
+        own = {each.name: getattr(self, each.name) for each in fields(self)}  # `self` may be a LoadedModel.
+        return replace(Loader(**own), prefix=f"{self.prefix}{name}.")
 
     def either(self, *names: str) -> str:
         """Returns the first of a module's `names` that the weights have, or else the very first."""

@@ -91,7 +91,7 @@ for name, work in CASES.items():
     try:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) if work else 0)
         dist.init_process_group("nccl", store=case, rank=rank, world_size=3)
-        dist.all_reduce(ones())  # This makes every connection.
+        exchange(*([(peer, ones()) for peer in range(3) if peer != rank] for _ in range(2)))  # every connection
         threading.Thread(target=abort_after_a_fault, args=(case, dist.group.WORLD), daemon=True).start()
         result = work()
         torch.cuda.synchronize()
