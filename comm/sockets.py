@@ -4,6 +4,7 @@ Gloo hands every transfer to a helper thread. When all cores are computing, that
 tick loses a millisecond or more. Here each rank reads and writes Unix sockets itself.
 """
 
+import ctypes
 import os
 import select
 import socket
@@ -15,7 +16,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from spd.comm.distributed import GlooTransport
@@ -73,7 +73,9 @@ class Lane:
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.view(-1).view(torch.uint8).numpy().data
+    """PyTorch's own views cost three calls, which adds up over a token's collectives."""
+    assert tensor.is_contiguous() and tensor.is_cpu
+    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
 
 class SocketTransport(GlooTransport):

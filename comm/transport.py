@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 Transfers = Sequence[tuple[int, Tensor]]  # (peer, contiguous tensor)
@@ -76,7 +77,7 @@ class Collectives:
 
     def gather(self, x: Tensor) -> Sequence[Tensor]:
         """Returns each rank's x, which must all have one shape."""
-        parts = [x if peer == self.rank else x.new_empty(x.shape) for peer in self.ranks]
+        parts = [x if peer == self.rank else torch.empty_like(x) for peer in self.ranks]
         receives = [(peer, part) for peer, part in zip(self.ranks, parts, strict=True) if peer != self.rank]
         with self.transport.waiting:
             self.transport.exchange([(peer, x) for peer, _ in receives], receives)

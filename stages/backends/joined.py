@@ -42,7 +42,7 @@ class SpreadLinear(Linear):
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         x = self._shards.gather(x, self._input_widths) if self._input_widths else x
-        own = None if residual is None else residual[:, self._own.start : self._own.stop].contiguous()
+        own = None if residual is None else residual.narrow(1, self._own.start, len(self._own)).contiguous()
         return self._shards.gather(self._inner(x, own), self._widths)
 
     def rows(self, indices: Tensor) -> Tensor:
