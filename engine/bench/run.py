@@ -164,7 +164,8 @@ def _check_simulation(settings: BenchConfig, contenders: list[Contender], spec: 
     if settings.only_simulates and settings.plot:
         raise InputError("bench.plot draws measured speeds, and this run only simulates. Leave it out.")
     if (settings.like, settings.cards, settings.links) != (None, None, None):
-        whole = settings.cards and settings.links and all(settings.cards % each == 0 for each in settings.project or ())
+        cards = settings.cards or 0
+        whole = cards > 0 and settings.links and all(cards % each == 0 for each in settings.project or ())
         if not (whole and settings.project and settings.like in SHAPES and settings.stage_ms is None):
             raise InputError(
                 "These go together, in place of bench.stage_ms: bench.like=llama-70b bench.cards=8 bench.links=[pcie] "
