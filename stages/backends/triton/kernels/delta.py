@@ -154,7 +154,9 @@ class TritonRecurrentCache(RecurrentCache):
         # On tensor cores a program is one warp, which waits for no other. Float32's products need more registers.
         # So do the channels' decays, which four warps then share.
         warps, stages = (4 if floor else 1, 3) if steps.itemsize == 2 else (8, 1)
-        values = VALUES * (4 if floor else 1)
+        values = VALUES * (2 if floor else 1)
+        if job.depth and self._card.capability == 80:  # There, a third stage of a path's addresses would spill.
+            stages = min(stages, 2)
         grid = heads, min(chunks, CHUNKS_AT_ONCE)
         self._card.launch(solve_chunks, grid, *shared, own.of_chunks, *sizes, warps=warps)
 
