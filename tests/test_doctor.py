@@ -68,7 +68,9 @@ def test_the_advice_fits_the_case(ask, shape, settings, advised):
 def test_slower_links_get_more_stages(ask):
     best = {}
     for links in ("nvlink", "nvlink:4", "PCIe", "network"):
-        _, shown = ask(LLAMA_70B if "nvlink" in links else SHAPES["llama-8b"], 80, cards=8, links=links, max_context=4096)
+        _, shown = ask(
+            LLAMA_70B if "nvlink" in links else SHAPES["llama-8b"], 80, cards=8, links=links, max_context=4096
+        )
         best[links] = int(re.search(r"launch.py model=\S+ max_context=4096 pipeline.tensor_parallel=(\d)", shown)[1])
         assert ("--nnodes 2" in shown and "--nproc-per-node 4" in shown) == (links == "nvlink:4")
     assert best["nvlink"] == 8 and best["nvlink:4"] == 4 and best["network"] <= best["PCIe"] < 8
