@@ -166,6 +166,8 @@ class ModelSpec:
 
     def share(self, shards: Shards) -> "ModelSpec":
         """Returns a model whose layers and tables are as large as a shard's part of this one's."""
+        if shards.count == 1:
+            return self
         names = "vocab_size", "intermediate_size", "shared_expert_size", "experts", "active_experts"
         sizes: dict[str, Any] = {name: ceil(getattr(self, name) / shards.count) for name in names}
         ngrams = {i: replace(each, table_rows=each.table_rows // shards.count) for i, each in self.ngrams.items()}

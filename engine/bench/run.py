@@ -31,6 +31,7 @@ from spd.engine.jobs.columns import Columns
 from spd.engine.jobs.job import read_lines
 from spd.engine.jobs.paths import check_paths, save_report
 from spd.engine.jobs.reader import JobFile
+from spd.engine.planning.links import Wiring
 from spd.engine.planning.memory import usable_cores
 from spd.engine.planning.plan import choose_device, find_model, make_plan
 from spd.engine.protocols.lines import Line
@@ -172,7 +173,7 @@ def _check_simulation(settings: BenchConfig, contenders: list[Contender], spec: 
                 f"bench.project=[2,4]. The stage counts must divide the cards. The shapes are {', '.join(SHAPES)}."
             )
         for links in settings.links or ():
-            given_timings(settings, 1, False, links)
+            Wiring.parse("bench.links", links, cards)
     peers = [each.label for each in contenders if each.method not in READS]
     pinned = [each.label for each in contenders if _is_pinned(each)] if settings.project else []
     # Where speeds are also measured, the other contenders take part only in that.

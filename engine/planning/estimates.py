@@ -25,7 +25,7 @@ class Cards:
 
     def timings(self, spec: ModelSpec, split: list[int], shards: int, draft_pass: float, dedicated: bool) -> Timings:
         """Activations and unpacked weights are taken to have 16 bits."""
-        own = spec.share(Shards(0, shards)) if shards > 1 else spec
+        own = spec.share(Shards(0, shards))
         links = [self.wiring.among(first, first + shards - 1) for first in range(0, len(split) * shards, shards)]
 
         def stage(index: int, layers: range, rows: int) -> float:

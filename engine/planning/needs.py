@@ -36,13 +36,13 @@ def rank_needs(plan: Plan, method: Method) -> list[MemoryNeeds]:
         )
 
     spec, needs = plan.spec, []
-    topology, shares = Topology(plan.split, plan.dedicated_head, (), plan.shards), Shards(0, plan.shards).all
+    topology = Topology(plan.split, plan.dedicated_head, (), plan.shards)
     for rank, (stage, shard) in enumerate(topology.coordinates):
         is_driver, has_layers = rank == topology.driver, stage < topology.stages
         drafter_parameters = method.needs.stored_parameters if is_driver else 0
         drafter_caches = method.needs.cached_layers if is_driver else 0
         # Stage 0 and a drafter with weights need the embedding, and the driver's stage needs the LM head.
-        own = spec.share(shares[shard]) if has_layers and plan.shards > 1 else spec
+        own = spec.share(Shards(shard, plan.shards)) if has_layers else spec
         embeds = stage == 0 or (drafter_parameters > 0 and own is spec)
         tables = own.table_bytes(item, embeds, is_driver or rank in topology.followers)
         tables += spec.table_bytes(item) if drafter_parameters and own is not spec else 0

@@ -42,7 +42,7 @@ def rehearse(loop: Worker | Driver, size: CacheSize, method: Method | None) -> N
     for computation in list(loop.target.backend.computations):
         computation.rehearse()
     if isinstance(loop, Worker) and loop.is_follower:
-        rows = max(min(size.max_rows, SCORED_ROWS), min(size.max_rows, size.graph_rows))
+        rows = min(size.max_rows, max(SCORED_ROWS, size.graph_rows))
         loop.target.lm_head(loop.target.activations(rows).zero_())
     if isinstance(loop, Driver) and method:
         _rehearse_sampling(loop, size, method)

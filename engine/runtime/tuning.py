@@ -31,7 +31,7 @@ def assemble(rank: Rank, curves: list[dict[str, Curve]], memories: list[FreeMemo
         in_turn = plan.transport == "local" or rank.place.local_size * rank.device.threads > usable_cores()
     else:
         in_turn = len({memory.device for memory in memories}) < len(memories)
-    stages = [each["stage"] for each in (curves[ranks[-1]] for ranks in rank.topology.groups)]
+    stages = [curves[ranks[-1]]["stage"] for ranks in rank.topology.groups]
     return Timings(stages, curves[-1]["lm_head"], curves[-1]["draft_pass"], time_host(), plan.dedicated_head, in_turn)
 
 

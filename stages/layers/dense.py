@@ -56,8 +56,8 @@ class OuterNorms:
 
     def __init__(self, load: Loader, spec: AttentionSpec) -> None:
         self._spec, by_shard = spec, [each.heads(*spec.whole or spec.head_groups) for each in load.shards.all]
-        names = zip(("q_norm", "k_norm"), reversed([*zip(*by_shard, strict=True)]), strict=True)
-        self._joint = [JointNorm(load, name, heads, spec.head_dim) for name, heads in names if spec.joint_qk_norm]
+        heads = {"q_norm": [each.heads for each in by_shard], "k_norm": [each.groups for each in by_shard]}
+        self._joint = [JointNorm(load, name, own, spec.head_dim) for name, own in heads.items() if spec.joint_qk_norm]
         self._value = load.backend.norm(torch.ones(spec.head_dim), load.spec.eps) if spec.value_norm else None
 
     def __call__(self, qkv: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 from spd.stages.backends.interface import Backend, DeltaLayer, RecurrentCache, Shapes
 from spd.stages.backends.replay import Replay, SettledPositions
 from spd.stages.backends.triton.kernels.card import Card, aligned, per_program
+from spd.stages.backends.triton.kernels.packets import padded_size
 from spd.stages.backends.triton.kernels.recurrence import recur, solve_chunks
 from spd.stages.backends.triton.kernels.steps import convolve, gated_norm
 from spd.stages.mixers import CHUNK, DeltaSpec
@@ -63,7 +64,7 @@ class TritonRecurrentCache(RecurrentCache):
         self._card, self._spec, self._size = card, spec, size
         self._settled = SettledPositions(size)
         self._heads = spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim, spec.decays
-        self._padded = max(16, triton.next_power_of_2(max(spec.key_dim, spec.value_dim)))
+        self._padded = padded_size(max(spec.key_dim, spec.value_dim))
         self._vectors = per_program(self._padded, ELEMENTS)
         self._queries = spec.key_heads * spec.key_dim
         self._width, self._backend, self._layers = spec.raw_width, backend, layers
